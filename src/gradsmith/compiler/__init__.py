@@ -1,0 +1,1 @@
+"""Graphs: their primitives, differentiation, simplification, and the plan of what to save."""

@@ -1,0 +1,1 @@
+"""Fused kernels. They see graphs and buffers, never a framework."""

@@ -1,0 +1,1 @@
+"""What users write with: ops, maths, parameters, and tracing."""
