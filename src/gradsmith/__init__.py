@@ -1,5 +1,32 @@
 """Write a differentiable operator once, and run it as a native op and layer in your framework."""
 
-from gradsmith.errors import GradsmithError
+import importlib as _importlib
+import typing as _typing
 
-__all__ = ["GradsmithError"]
+from gradsmith import ops
+from gradsmith.errors import GradsmithError
+from gradsmith.language.config import config
+from gradsmith.language.maths import (
+    atan, ceil, clip, cos, erf, erfc, exp, expm1, floor, isfinite, isnan, log, log1p, maximum, minimum, round,
+    rsqrt, sigmoid, sign, sin, softplus, sqrt, stop_gradient, surrogate, tanh, trunc, uniform, where,
+)
+from gradsmith.language.op import op
+from gradsmith.language.state import Buffer, Param
+
+__all__ = [
+    "Buffer", "GradsmithError", "Param", "atan", "ceil", "clip", "config", "cos", "erf", "erfc", "exp", "expm1",
+    "floor", "isfinite", "isnan", "log", "log1p", "maximum", "minimum", "op", "ops", "round", "rsqrt", "sigmoid",
+    "sign", "sin", "softplus", "sqrt", "stop_gradient", "surrogate", "tanh", "trunc", "uniform", "where",
+]
+
+# These import a framework, so they load on first use, and `from gradsmith import *` leaves them out.
+_FRAMEWORKS = ("torch",)
+
+if _typing.TYPE_CHECKING:
+    from gradsmith import torch as torch
+else:
+
+    def __getattr__(name):
+        if name in _FRAMEWORKS:
+            return _importlib.import_module(f"gradsmith.{name}")
+        raise AttributeError(f"module 'gradsmith' has no attribute '{name}'")

@@ -1,0 +1,39 @@
+"""The reference evaluator: a graph on NumPy arrays, straight from the primitive table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradsmith.compiler.graph import Graph, Node, walk
+from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.simplify import lower
+
+
+def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
+    """The outputs in the dtype `compute`. They are not broadcast, and may be the inputs themselves."""
+    if "reference" not in graph.cache:
+        outputs = lower(graph).outputs
+        order = walk(outputs)
+        uses = Counter([*outputs, *(arg for node in order for arg in node.args)])
+        graph.cache["reference"] = outputs, order, uses
+    outputs, order, uses = graph.cache["reference"]
+    uses = uses.copy()
+    given = dict(zip(graph.inputs, inputs, strict=True))
+    values: dict[Node, Any] = {}
+    # A branch that is not taken may overflow or divide by zero.
+    with np.errstate(all="ignore"):
+        for node in order:
+            if node.args:
+                function = PRIMITIVES[node.op].value
+                assert function is not None
+                values[node] = np.asarray(function(*(values[arg] for arg in node.args)))
+            else:
+                value = np.asarray(given.get(node, node.attr))
+                values[node] = value.astype(bool if node.is_condition else compute, copy=False)
+            for arg in node.args:
+                uses[arg] -= 1
+                if not uses[arg]:
+                    del values[arg]
+    return [values[node] for node in outputs]

@@ -1,0 +1,157 @@
+"""Elementwise expression graphs, and the walks that every pass is built on.
+
+No walk recurses, so a graph may be as deep as it is large.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+CONDITIONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "isnan", "isfinite"})
+
+
+class Node:
+    """One immutable value per element: a float, or a bool if `is_condition`.
+
+    `op` is the name of a primitive, or one of:
+
+    - "leaf": a value given at run time; `attr` is its name.
+    - "const": `attr` is a Python float or bool.
+    - "call": a use of an op that has a rule. `args` are its value, then its operands; `attr` is its formula.
+
+    A node's shape is that of its `leaves`, broadcast together. Nodes compare by identity.
+    """
+
+    __slots__ = ("args", "attr", "is_condition", "leaves", "op")
+
+    def __init__(self, op: str, args: tuple[Node, ...], attr: Any = None, *, is_condition: bool = False):
+        self.op = op
+        self.args = args
+        self.attr = attr
+        self.is_condition = is_condition or op in CONDITIONS
+        self.leaves: frozenset[Node] = frozenset({self}) if op == "leaf" else leaves_of(args)
+
+    def __repr__(self) -> str:
+        return f"<{self.op}>" if self.args else f"<{self.op} {self.attr}>"
+
+    def __add__(self, other: Term) -> Node:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Term) -> Node:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: Term) -> Node:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Term) -> Node:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Term) -> Node:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: Term) -> Node:
+        return apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+    def __abs__(self) -> Node:
+        return apply("abs", self)
+
+    def __lt__(self, other: Term) -> Node:
+        return apply("lt", self, other)
+
+    def __le__(self, other: Term) -> Node:
+        return apply("le", self, other)
+
+    def __gt__(self, other: Term) -> Node:
+        return apply("gt", self, other)
+
+    def __ge__(self, other: Term) -> Node:
+        return apply("ge", self, other)
+
+    def __and__(self, other: Node) -> Node:
+        return apply("and", self, other)
+
+    def __or__(self, other: Node) -> Node:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Node:
+        return apply("not", self)
+
+
+Term = Node | float
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from leaves to outputs. Every output has the shape of all the inputs, broadcast together."""
+
+    name: str
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    # What is derived from a graph (plans, source, kernels) is kept here, and so is freed with it.
+    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+def leaf(name: str, *, is_condition: bool = False) -> Node:
+    return Node("leaf", (), name, is_condition=is_condition)
+
+
+def const(value: float | bool) -> Node:
+    return Node("const", (), value, is_condition=isinstance(value, bool))
+
+
+def apply(op: str, *args: Term) -> Node:
+    return Node(op, tuple(arg if isinstance(arg, Node) else const(float(arg)) for arg in args))
+
+
+def where(condition: Node, chosen: Term, otherwise: Term) -> Node:
+    return apply("where", condition, chosen, otherwise)
+
+
+def leaves_of(nodes: Iterable[Node]) -> frozenset[Node]:
+    found: frozenset[Node] = frozenset()
+    for node in nodes:
+        # Share sets where possible: most nodes of a long chain have the same leaves.
+        if not node.leaves <= found:
+            found = node.leaves if found <= node.leaves else found | node.leaves
+    return found
+
+
+def walk(roots: Iterable[Node], follow: Callable[[Node], Iterable[Node]] = lambda node: node.args) -> list[Node]:
+    """Every node that `follow` leads to from `roots`, each once and after those that it leads to."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(list(follow(node))))
+    return order
+
+
+def rewrite(
+    roots: Iterable[Node], change: Callable[[Node], Node], known: Mapping[Node, Node] | None = None
+) -> tuple[Node, ...]:
+    """Rebuilds `roots` from the leaves up. `change` sees each node over its new arguments.
+
+    Nodes in `known` are replaced as they stand, and not looked into.
+    """
+    roots = tuple(roots)
+    new = dict(known or {})
+    for node in walk(roots, lambda node: () if node in new else node.args):
+        if node not in new:
+            args = tuple(new[arg] for arg in node.args)
+            new[node] = change(node if args == node.args else Node(node.op, args, node.attr))
+    return tuple(new[root] for root in roots)
+
+
+def substitute(roots: Iterable[Node], replacements: Mapping[Node, Node]) -> tuple[Node, ...]:
+    return rewrite(roots, lambda node: node, replacements)

@@ -1,0 +1,108 @@
+"""Ops on torch tensors: chooses the path for each call."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
+
+from gradsmith.compiler.differentiate import differentiate
+from gradsmith.compiler.plan import plan
+from gradsmith.frameworks import explain as explaining
+from gradsmith.frameworks import operands
+from gradsmith.frameworks.torch import eager, exporting, general, portable, private, tensors
+from gradsmith.language.definition import Definition
+
+
+def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    if is_dynamo_compiling():
+        from gradsmith.frameworks.torch import compiled
+
+        return compiled.call(definition, args, kwargs)
+    program, values = definition.bind(args, kwargs)
+    is_plain = private.is_plain_mode()
+    if is_plain and not program.noise and (result := eager.call(program, values)) is not None:
+        return result
+
+    proxy = next((value for value in values if isinstance(value, Proxy)), None)
+    if proxy is not None:
+        return proxy.tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
+    this = tensors.checked(program, values).with_noise()
+    operands.warn_if_lost(program, this.values, this.dtypes.result)
+    if exporting.is_active():
+        return exporting.call(this)
+    result = eager.call(program, this.values) if is_plain else None
+    return general.call(this) if result is None else result
+
+
+def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    if is_dynamo_compiling():
+        from gradsmith.frameworks.torch import compiled
+
+        return tuple(compiled.call(definition, args, kwargs, dy))
+    this = tensors.checked(*definition.bind(args, kwargs)).with_noise()
+    program, graph = this.program, this.program.graph
+    shapes = [tensors.shape_of(value) for value in this.values]
+    wanted = [position for position in range(program.arity) if isinstance(this.values[position], Tensor)]
+    shape = general.broadcast(shapes)
+    backward = differentiate(graph, general.usage(wanted, shapes))
+    known = {backward.dys[0]: _checked_dy(this, dy, shape), **dict(zip(graph.inputs, this.values, strict=True))}
+    inputs = general.Inputs(shapes, [this.gradient_dtype(value) for value in this.values])
+    task = general.Task(graph, this.compute, this.result, this.device)
+    return tuple(general.gradients(task, backward, known, inputs)[: program.arity])
+
+
+def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    this = tensors.checked(*definition.bind(args, kwargs))
+    # Stand-ins for the noise, so that explaining leaves the generator alone.
+    this = this.with_noise(torch.empty_like)
+    program, values = this.program, this.values
+    # Where nothing requires grad, show what training would do.
+    wanted = this.wanted() or [i for i in range(program.arity) if isinstance(values[i], Tensor)]
+    shapes = [tensors.shape_of(value) for value in values]
+    reason = _why_not_eager(this)
+    if reason is None:
+        route = eager.Route(this, wanted)
+        planned, path = route.plan, _eager_path(route)
+    else:
+        planned, path = plan(program.graph, general.usage(wanted, shapes)), f"portable, because {reason}"
+    sizes = [math.prod(value.shape) * value.itemsize if isinstance(value, Tensor) else 0 for value in values]
+    return explaining.explain(program, planned, shapes, sizes, this.dtypes, general.broadcast(shapes), path)
+
+
+def _checked_dy(this: tensors.Call, dy: Any, shape: tuple[int, ...]) -> Tensor:
+    tensor = portable.number(float(dy), this.compute, this.device) if isinstance(dy, int | float) else dy
+    if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_complex():
+        try:
+            return tensor.expand(shape)
+        except RuntimeError:
+            pass
+    raise operands.wrong_dy(this.program, dy, shape)
+
+
+def _why_not_eager(this: tensors.Call) -> str | None:
+    if private.MISSING:
+        return f"this torch has no `{private.MISSING[0]}`, which the guards of the kernels need"
+    if not private.is_plain_mode():
+        return "a transform, a tracer or a dispatch mode is active"
+    if this.device.type not in eager.DEVICES:
+        return f"there are no kernels for {this.device.type}"
+    if eager.layout_key(this.values) is None:
+        return "an input is empty, or is a subclass, wrapper or lazy view of a tensor"
+    return None
+
+
+def _eager_path(route: eager.Route) -> str:
+    reason = route.first_pass.why_no_kernel()
+    if reason is not None:
+        return f"portable, because {reason}"
+    from gradsmith.frameworks.torch import threads
+
+    pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
+    path = f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"
+    reasons = (route.stage_pass(stage, route.frame).why_no_kernel() for stage in route.plan.backward.stages)
+    reason = next(filter(None, reasons), None)
+    return path if reason is None else f"{path}. Backward is portable, because {reason}"

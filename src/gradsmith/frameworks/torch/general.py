@@ -1,0 +1,124 @@
+"""The general path: one autograd Function that composes with every transform, mode and tensor subclass.
+
+It runs any graph. Its backward and its tangents are graphs too, which it runs through itself, so derivatives
+of every order come from our rules and never from torch's.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsmith.compiler.differentiate import Backward, Stage, Usage, tangents
+from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.plan import plan
+from gradsmith.frameworks.torch import portable, private
+from gradsmith.frameworks.torch.tensors import Call
+
+
+@dataclass(frozen=True)
+class Task:
+    graph: Graph
+    compute: torch.dtype
+    result: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What backward needs to know of the inputs, whether or not it keeps them."""
+
+    shapes: Sequence[Sequence[int]]
+    gradient_dtypes: Sequence[torch.dtype]
+
+    def shape_of(self, positions: Sequence[int]) -> tuple[int, ...]:
+        return broadcast([self.shapes[position] for position in positions])
+
+    def rounded(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        pairs = zip(gradients, self.gradient_dtypes, strict=True)
+        return [None if gradient is None else portable.rounded(gradient, dtype) for gradient, dtype in pairs]
+
+
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    return tuple(shapes[0] if len(shapes) == 1 else torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]
+
+
+def usage(wanted: Sequence[int], shapes: Sequence[Sequence[int]]) -> Usage:
+    """From ranks alone: comparing sizes would tie a compiled graph to them."""
+    return Usage(frozenset(wanted), scalar=frozenset(i for i, shape in enumerate(shapes) if len(shape) == 0))
+
+
+def call(this: Call) -> Tensor:
+    return run(Task(this.program.graph, this.compute, this.result, this.device), this.values)[0]
+
+
+def run(task: Task, values: Sequence[Any]) -> tuple[Tensor, ...]:
+    tensors = [v if isinstance(v, Tensor) else portable.number(v, task.compute, task.device) for v in values]
+    batched = [private.is_batched_gradient(tensor) for tensor in tensors]
+    if any(batched) and torch.is_grad_enabled():
+        # torch 2.13 silently drops the history that a custom Function gives to a batched gradient.
+        plain = [private.unbatched(t) if is_batched else t for t, is_batched in zip(tensors, batched, strict=True)]
+        return tuple(map(private.batched, _run_batch(task, plain, [0 if b else None for b in batched])))
+    results: tuple[Tensor, ...] = GradsmithPortable.apply(task, *tensors)  # type: ignore[no-untyped-call]
+    return results
+
+
+def gradients(task: Task, backward: Backward, known: Mapping[Node, Any], inputs: Inputs) -> list[Tensor | None]:
+    """Runs a backward so that it can itself be differentiated."""
+
+    def run_stage(stage: Stage, values: list[Any]) -> list[Tensor]:
+        results = run(replace(task, graph=stage.graph, result=task.compute), values)
+        return [r.sum_to_size(inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)]
+
+    return inputs.rounded(backward.run(dict(known), run_stage))
+
+
+def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int | None]) -> tuple[Tensor, ...]:
+    """To an elementwise graph a batch is just one more axis, in front of all that broadcast."""
+    rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(tensors, batch_axes, strict=True))
+    aligned = [
+        tensor if axis is None else tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+        for tensor, axis in zip(tensors, batch_axes, strict=True)
+    ]
+    return run(task, aligned)
+
+
+class GradsmithPortable(torch.autograd.Function):
+    @staticmethod
+    def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = portable.evaluate(task.graph, tensors, task.compute, task.device)
+        shape = broadcast([tensor.shape for tensor in tensors])
+        return portable.owned([portable.rounded(result, task.result) for result in results], shape, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        task, *tensors = inputs
+        wanted = [position for position, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+        ctx.inputs = Inputs([tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors])
+        ctx.task, ctx.plan = task, plan(task.graph, usage(wanted, ctx.inputs.shapes))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(tensors[position] for position in ctx.plan.saved))
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        task, backward = ctx.task, ctx.plan.backward
+        given = next((dy for dy in dys if dy is not None), None)
+        if given is None:
+            return (None,) * (1 + len(task.graph.inputs))
+        known = {task.graph.inputs[i]: tensor for i, tensor in zip(ctx.plan.saved, ctx.saved_tensors, strict=True)}
+        known.update((node, torch.zeros_like(given) if dy is None else dy) for node, dy in zip(backward.dys, dys, strict=True))
+        return (None, *gradients(task, backward, known, ctx.inputs))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *directions: Tensor | None) -> tuple[Tensor, ...]:
+        moving = {position: direction for position, direction in enumerate(directions) if direction is not None}
+        graph = tangents(ctx.task.graph, tuple(moving))
+        return run(replace(ctx.task, graph=graph), [*ctx.saved_tensors, *moving.values()])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], task: Task, *tensors: Tensor) -> tuple[Any, Any]:
+        results = _run_batch(task, tensors, in_dims[1:])
+        return results, (0,) * len(results)

@@ -1,0 +1,79 @@
+"""The portable path: a graph as generated source in torch's own operators."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsmith.compiler import source
+from gradsmith.compiler.graph import Graph
+
+_SAME_NAME = "abs sqrt floor ceil round trunc exp expm1 log log1p tanh erf erfc sin cos atan isnan"
+DIALECT = source.Dialect(
+    {
+        **source.OPERATORS,
+        **{name: f"torch.{name}(a)" for name in _SAME_NAME.split()},
+        "where": "torch.where(a, b, c)",
+        "pow": "torch.pow(a, b)",
+        "fmod": "fmod(a, b)",
+    },
+    # As a Python number, a constant would not always round to the compute dtype first: torch turns `c / x`
+    # into a reciprocal and a product.
+    constant="number(a)",
+)
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+
+
+def fmod(a: Tensor, b: Tensor) -> Tensor:
+    """torch 2.13's vectorised fmod gives NaN where a / b overflows, so this reduces `a` in three steps."""
+    step = number(2.0 ** (100 if a.dtype == torch.float32 else 900), a.dtype, a.device)
+    return torch.fmod(torch.fmod(torch.fmod(a, b * step * step), b * step), b)
+
+
+def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if not isinstance(value, float):
+        # `torch.compile` keeps a symbolic number out of its guards only as a factor of a tensor.
+        return torch.ones((), dtype=dtype, device=device) * value  # type: ignore[no-any-return]
+    if dtype == torch.float32 and abs(value) > torch.finfo(dtype).max:
+        value = math.copysign(math.inf if abs(value) >= _FLOAT32_OVERFLOW else torch.finfo(dtype).max, value)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+def evaluate(graph: Graph, values: Sequence[Any], compute: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    """The outputs in the dtype `compute`. They are not broadcast, and may be the inputs themselves."""
+    if "torch" not in graph.cache:
+        graph.cache["torch"] = source.function(graph, DIALECT, {"torch": torch, "fmod": fmod}, ["number"])
+    function: Callable[..., tuple[Tensor, ...]] = graph.cache["torch"]
+    scalar = partial(number, dtype=compute, device=device)
+    converted = [
+        value if node.is_condition else value.to(compute) if isinstance(value, Tensor) else scalar(value)
+        for node, value in zip(graph.inputs, values, strict=True)
+    ]
+    return function(scalar, *converted)
+
+
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` in `dtype`, rounded once."""
+    if value.dtype != torch.float64 or dtype.itemsize != 2:
+        return value.to(dtype)
+    # torch goes through float32, which can land on a tie between two halves. Cutting to 13 bits, with the last
+    # set if any was lost, keeps the side of the tie and passes through float32 unchanged.
+    exact, lost = value.detach(), (1 << 40) - 1
+    bits = exact.view(torch.int64)
+    odd = ((bits | ((bits & lost) + lost)) & ~lost).view(torch.float64)
+    return (value - torch.where(exact.isfinite(), exact - odd, 0)).to(dtype)
+
+
+def owned(results: Sequence[Tensor], shape: Sequence[int], inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The results in the full shape, each in memory of its own, so that the caller may modify it."""
+    finished: list[Tensor] = []
+    for result in results:
+        if result.shape != shape:
+            result = result.expand(shape).clone(memory_format=torch.contiguous_format)
+        elif any(result is other for other in (*inputs, *finished)):
+            result = result.clone()
+        finished.append(result)
+    return tuple(finished)

@@ -1,0 +1,81 @@
+"""What a compiled kernel is told at run time: sizes, threads and the layout of its scratch memory.
+
+Shapes are data here, so that one kernel serves them all.
+"""
+
+import ctypes
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Access, Kind
+
+# The float64 partial sums that a thread keeps for each channel of a gradient that comes in runs.
+SUM_LANES = 8
+CACHE_LINE = 64
+# A shorter tile is repeated, so that a vector never overlaps the sums that the last few have just stored.
+_SHORTEST_TILE = 4 * MAX_LANES
+# Threads pay from about this much work: 32K elements of a mask op, or 8K of mish.
+_WORK_PER_THREAD = 250_000
+_MEMORY_COST = 12
+
+
+class Pool(NamedTuple):
+    """The addresses of three functions of the OpenMP runtime that the framework itself uses."""
+
+    parallel: int  # GOMP_parallel
+    thread_number: int  # omp_get_thread_num
+    team_size: int  # omp_get_num_threads
+
+
+class Header(enum.IntEnum):
+    """The first words of a geometry."""
+
+    SIZE = 0
+    MOST_PARTS = 1  # the work is cut into one part a thread, but no more than this
+    SHARED_BYTES = 2  # scratch memory starts with tiles and totals,
+    PART_BYTES = 3  # and goes on with each part's partial sums
+    PARALLEL = 4
+    THREAD_NUMBER = 5
+    TEAM_SIZE = 6
+
+
+class Field(enum.IntEnum):
+    """The words that follow for each operand."""
+
+    CHANNELS = 0
+    INNER = 1
+    PERIOD = 2  # a tile's length, without the MAX_LANES that repeat its start
+    SHARED_OFFSET = 3
+    PART_OFFSET = 4
+
+
+def word_of(slot: int, field: Field) -> int:
+    return len(Header) + slot * len(Field) + field
+
+
+class Geometry:
+    def __init__(
+        self, size: int, inputs: Sequence[Access], outputs: Sequence[Access], compute: str, cost: int, pool: Pool | None
+    ):
+        words: list[int] = []
+        shared = part = 0
+        for slot, access in enumerate((*inputs, *outputs)):
+            cycle = access.channels * access.inner
+            period = cycle * -(-_SHORTEST_TILE // cycle)
+            words += [access.channels, access.inner, period, shared, part]
+            if slot < len(inputs):
+                shared += _padded((period + MAX_LANES) * ITEM_SIZE[compute]) if access.kind is Kind.TILED else 0
+            elif access.kind not in (Kind.FULL, Kind.BITS):
+                shared += _padded(8 * access.channels)
+                part += _padded(8 * (period + MAX_LANES if access.kind is Kind.TILED else SUM_LANES * access.channels))
+        worth = size * (cost + _MEMORY_COST) // _WORK_PER_THREAD
+        # Partial sums may take as much memory as a float32 result, and no more.
+        self.most_parts = max(1, min(worth, 4 * size // max(part, 1))) if pool else 1
+        header = [size, self.most_parts, shared, part, *(pool or (0, 0, 0))]
+        self._words = (ctypes.c_int64 * (len(header) + len(words)))(*header, *words)
+        self.address = ctypes.addressof(self._words)
+
+
+def _padded(size: int) -> int:
+    return -(-size // CACHE_LINE) * CACHE_LINE

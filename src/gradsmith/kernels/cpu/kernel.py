@@ -1,0 +1,52 @@
+"""Compiled kernels, made on demand and kept with their graphs."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.simplify import lower
+from gradsmith.kernels.cpu import binding, expression, target
+from gradsmith.kernels.cpu.geometry import Geometry, Pool
+from gradsmith.kernels.cpu.loops import Loops, Signature
+from gradsmith.kernels.layout import Access
+
+# Past this cost, compiling would take seconds.
+COST_LIMIT = 2000
+
+
+class Kernel:
+    """Machine code for one graph and signature. `address` is that of `run`, for callers outside Python."""
+
+    def __init__(self, graph: Graph, signature: Signature):
+        machine = target.host()
+        self._loaded = target.load(build(graph, signature, machine), machine)
+        self.call = binding.builtin(self._loaded)
+        self.address = self._loaded.address("run")
+
+
+def build(graph: Graph, signature: Signature, machine: target.Target) -> ir.Module:
+    loops = Loops(_lowered(graph)[0], signature, machine)
+    binding.add_entry(loops.run, [kind for kind, _ in signature.slots])
+    return loops.module
+
+
+def is_too_large(graph: Graph) -> bool:
+    return _lowered(graph)[1] > COST_LIMIT
+
+
+def prepare(
+    graph: Graph, compute: str, size: int, inputs: Sequence[Access], outputs: Sequence[Access], pool: Pool | None
+) -> tuple[Kernel, Geometry]:
+    """The kernel for these operands of a result that is not empty, and the geometry to call it with."""
+    signature = Signature(compute, tuple((access.kind, access.dtype) for access in (*inputs, *outputs)))
+    kernel = graph.cache.get(signature) or graph.cache.setdefault(signature, Kernel(graph, signature))
+    return kernel, Geometry(size, inputs, outputs, compute, _lowered(graph)[1], pool)
+
+
+def _lowered(graph: Graph) -> tuple[Graph, int]:
+    if "cpu" not in graph.cache:
+        lowered = lower(graph)
+        graph.cache["cpu"] = lowered, expression.cost(lowered.outputs)
+    result: tuple[Graph, int] = graph.cache["cpu"]
+    return result

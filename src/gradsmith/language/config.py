@@ -1,0 +1,27 @@
+"""The switch between fused kernels and the portable path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from gradsmith.errors import GradsmithError
+
+_KERNELS = ContextVar(
+    "gradsmith kernels", default=os.environ.get("GRADSMITH_KERNELS", "").strip().lower() not in ("0", "false")
+)
+
+kernels_enabled = _KERNELS.get
+KERNELS_OFF = "kernels are switched off by `gs.config` or GRADSMITH_KERNELS"
+
+
+@contextmanager
+def config(*, kernels: bool) -> Iterator[None]:
+    """With `kernels=False`, ops that this thread calls inside the block take the portable path."""
+    if not isinstance(kernels, bool):
+        raise GradsmithError(f"`gs.config` got `kernels={kernels!r}`.\nPass True or False.")
+    token = _KERNELS.set(kernels)
+    try:
+        yield
+    finally:
+        _KERNELS.reset(token)

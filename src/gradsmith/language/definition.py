@@ -1,0 +1,60 @@
+"""What stands behind an op: its function and rule, traced once for each set of fixed options."""
+
+import uuid
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from gradsmith.compiler.formula import Formula
+from gradsmith.compiler.program import Program
+from gradsmith.errors import GradsmithError
+from gradsmith.language.signature import Fixed, Signature
+from gradsmith.language.tracing import Function, trace
+
+# By key, for compilers whose graphs can hold a string but not an object.
+DEFINITIONS: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueDictionary()
+
+
+class Definition:
+    def __init__(self, function: Function, op: Function):
+        self.op = op
+        self.function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.signature = Signature(self.name, function)
+        self.rule: Function | None = None
+        # Never the same in two processes, so that no cache on disk can confuse two versions of an op.
+        self.key = f"{self.name}-{uuid.uuid4().hex}"
+        self._arity = len(self.signature.inputs)
+        self._formulas: dict[Fixed, Formula] = {}
+        self._programs: dict[Fixed, Program] = {}
+        self._by_default: tuple[Program, tuple[Any, ...]] | None = None
+        DEFINITIONS[self.key] = self
+
+    def attach(self, rule: Function) -> None:
+        fix = f"Use `{self.name}.with_grad(rule)` to get a copy with another rule."
+        if self.rule is not None:
+            raise GradsmithError(f"`{self.name}` already has a rule, so a second `.grad` is refused.\n{fix}")
+        if self._formulas:
+            raise GradsmithError(f"`{self.name}` has already been used, so it is too late for `.grad`.\n{fix}")
+        self.signature.check_rule(rule)
+        self.rule = rule
+
+    def formula(self, fixed: Fixed) -> Formula:
+        # Two threads may both trace. They then agree on the one result that is kept.
+        found = self._formulas.get(fixed)
+        return found or self._formulas.setdefault(fixed, trace(self.function, self.rule, self.signature, fixed))
+
+    def program(self, fixed: Fixed) -> Program:
+        return self._programs.get(fixed) or self._programs.setdefault(fixed, Program.of(self.formula(fixed)))
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Program, tuple[Any, ...]]:
+        """The program for a call, and the values of its inputs and float options."""
+        by_default = not kwargs and len(args) == self._arity
+        if by_default and self._by_default is not None:
+            program, scalars = self._by_default
+            return program, args + scalars
+        inputs, scalars, fixed = self.signature.bind(args, kwargs)
+        program = self.program(fixed)
+        if by_default:
+            self._by_default = program, scalars
+        return program, inputs + scalars

@@ -1,0 +1,69 @@
+"""An op called inside another op or a rule: its graph is copied in, and keeps its rule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from gradsmith.compiler.differentiate import Usage, differentiate
+from gradsmith.compiler.formula import Formula, Noise, complete, count_operations
+from gradsmith.compiler.graph import Graph, Node, leaves_of, substitute
+from gradsmith.language.scope import Misuse, current
+from gradsmith.language.value import TracedValue, float_node
+
+if TYPE_CHECKING:
+    from gradsmith.language.definition import Definition
+
+
+def call(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TracedValue:
+    formula, operands = _bind(definition, args, kwargs)
+    current().grow(formula.size + 1)
+    return TracedValue(formula.call(_with_noise(definition, formula, operands, formula.noise)))
+
+
+def vjp(
+    definition: "Definition", dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[TracedValue | None, ...]:
+    """Per element, like a rule: nothing is summed."""
+    formula, operands = _bind(definition, args, kwargs)
+    result, noise = complete(formula)
+    graph = Graph(formula.name, (*formula.inputs, *formula.options, *(draw.leaf for draw in noise)), (result,))
+    inputs = frozenset(range(len(formula.inputs)))
+    backward = differentiate(graph, Usage(wanted=inputs, full=frozenset(range(len(graph.inputs)))))
+    known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise), strict=True))
+    known[backward.dys[0]] = float_node(dy)
+
+    def copy_in(stage: Any, values: list[Node]) -> tuple[Node, ...]:
+        current().grow(count_operations(stage.graph.outputs))
+        return substitute(stage.graph.outputs, dict(zip(stage.graph.inputs, values, strict=True)))
+
+    gradients = backward.run(known, copy_in)[: len(formula.inputs)]
+    return tuple(None if gradient is None else TracedValue(gradient) for gradient in gradients)
+
+
+def explain(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NoReturn:
+    raise Misuse(f"calls `{definition.name}.explain`", "Call it outside the op, with real tensors.")
+
+
+def _bind(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Formula, list[Node]]:
+    scope = current()
+    inputs, scalars, fixed = definition.signature.bind(args, kwargs)
+    formula = definition.formula(fixed)
+    options = [float_node(value) for value in scalars]
+    per_element = scope.inputs | {draw.leaf for draw in scope.noise}
+    for option, value in zip(formula.options, options, strict=True):
+        if not per_element.isdisjoint(value.leaves):
+            raise Misuse(
+                f"passes a value that differs per element as the option `{option.attr}` of `{formula.name}`",
+                f"An option is a scalar with no gradient, so make `{option.attr}` a positional input.",
+            )
+    return formula, [*map(float_node, inputs), *options]
+
+
+def _with_noise(definition: "Definition", formula: Formula, operands: list[Node], noise: Sequence[Noise]) -> list[Node]:
+    scope = current()
+    known = dict(zip((*formula.inputs, *formula.options), operands, strict=True))
+    draws: Callable[[], Any] = scope.replaying if scope.rule_of is definition.function else nullcontext
+    with draws():
+        for draw in noise:
+            known[draw.leaf] = scope.draw(leaves_of(known[node] for node in draw.like))
+    return list(known.values())

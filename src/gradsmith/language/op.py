@@ -1,0 +1,92 @@
+"""`gs.op`: the object that users call."""
+
+import functools
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language.definition import Definition
+from gradsmith.language.dispatch import runner
+
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+
+
+class _Unpicklable(GradsmithError, pickle.PicklingError):
+    pass
+
+
+class Op:
+    """An elementwise operator with its gradient. Call it with tensors of any supported framework."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]):
+        self._definition = Definition(function, self)
+        self.__name__ = self.__qualname__ = self._definition.name
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
+        return runner(inputs, options).call(self._definition, inputs, options)
+
+    def grad(self, rule: RuleFunction) -> RuleFunction:
+        """Attaches `rule(dy, *inputs, **options)`, which returns one gradient, or None, for each input."""
+        self._definition.attach(rule)
+        return rule
+
+    def with_grad(self, rule: Callable[..., Any]) -> "Op":
+        """A copy of this op with another rule."""
+        copy = Op(self._definition.function)
+        copy.grad(rule)
+        # The copy will be pickled by the name that it gets where it is made.
+        copy.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+        return copy
+
+    def vjp(self, dy: Any, /, *inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """The gradient of each input for the upstream gradient `dy`, or None where there is none."""
+        gradients: tuple[Any, ...] = runner((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
+        return gradients
+
+    def explain(self, /, *inputs: Any, **options: Any) -> str:
+        """Both formulas, what is saved for backward, and which path this call takes and why."""
+        text: str = runner(inputs, options).explain(self._definition, inputs, options)
+        return text
+
+    def __repr__(self) -> str:
+        return f"<gradsmith op {self.__name__}({self._definition.signature})>"
+
+    def __copy__(self) -> "Op":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Op":
+        return self
+
+    def __reduce__(self) -> str:
+        module = sys.modules.get(self.__module__)
+        names = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
+        own = functools.reduce(lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module)
+        if own is self:
+            return self.__qualname__
+        if names:
+            return min(names, key=lambda name: name.startswith("_"))
+        raise _Unpicklable(
+            f"`{self.__name__}` cannot be pickled: ops pickle by their import name, and it has none in "
+            f"`{self.__module__}`.\nDefine it, or assign it to a name, at the top level of that module."
+        )
+
+
+def op(function: Callable[..., Any]) -> Op:
+    """Makes an op of a function. Positional parameters are its inputs, and keyword-only ones its options."""
+    return Op(function)
+
+
+def definition_of(op: object, user: str) -> Definition:
+    """For the rest of the package: what stands behind an op that `user` was given."""
+    if not isinstance(op, Op):
+        raise GradsmithError(
+            f"{user} needs a gradsmith op, and got a `{type(op).__name__}`.\n"
+            f"Pass the op itself, such as `gs.ops.sign_ste`, or decorate your function with `@gs.op`."
+        )
+    return op._definition

@@ -1,0 +1,65 @@
+"""The state of one trace: which values belong to it, how large it has grown, and its noise."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from gradsmith.compiler.formula import SIZE_LIMIT, Noise, too_large
+from gradsmith.compiler.graph import Node, leaf
+from gradsmith.errors import GradsmithError
+
+
+class Misuse(GradsmithError):
+    """Something that the language lacks. The tracer adds the op's name and the place."""
+
+    def __init__(self, deed: str, fix: str):
+        super().__init__(deed, fix)
+        self.deed = deed
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"This code {self.deed}.\n{self.fix}"
+
+
+class Scope:
+    def __init__(self, name: str, inputs: Sequence[Node], rule_of: object = None, noise: Sequence[Noise] = ()):
+        self.name = name
+        self.inputs = frozenset(inputs)
+        # While a rule is traced: its op's function, and that function's draws, which the rule replays.
+        self.rule_of = rule_of
+        self.noise = list(noise)
+        self._drawn = 0
+        self._size = 0
+
+    def grow(self, operations: int) -> None:
+        self._size += operations
+        if self._size > SIZE_LIMIT:
+            raise too_large(self.name)
+
+    def draw(self, like: frozenset[Node]) -> Node:
+        if self._drawn == len(self.noise):
+            self.noise.append(Noise(leaf("noise"), like))
+        self._drawn += 1
+        return self.noise[self._drawn - 1].leaf
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Draws start again from the first."""
+        resume, self._drawn = self._drawn, 0
+        try:
+            yield
+        finally:
+            self._drawn = resume
+
+
+CURRENT: ContextVar[Scope | None] = ContextVar("gradsmith scope", default=None)
+
+
+def current() -> Scope:
+    scope = CURRENT.get()
+    if scope is None:
+        raise Misuse(
+            "uses gradsmith's maths or a traced value outside an op",
+            "Put it in a function decorated with `@gs.op`, and call that with your tensors.",
+        )
+    return scope

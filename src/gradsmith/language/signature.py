@@ -1,0 +1,139 @@
+"""An op's parameters: which are inputs and which are options, and how a call or a rule matches them."""
+
+import difflib
+import inspect
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language.dispatch import framework_of
+from gradsmith.language.value import TracedValue, as_float
+
+REQUIRED: Any = inspect.Parameter.empty
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+# For each option: None if it is a run-time scalar, else its type and value (the type tells True from 1).
+Fixed = tuple[tuple[type, Any] | None, ...]
+
+
+class Arguments(NamedTuple):
+    inputs: tuple[Any, ...]
+    scalars: tuple[Any, ...]  # the run-time options: floats, and tensors that the framework has yet to check
+    fixed: Fixed
+
+
+class Signature:
+    def __init__(self, name: str, function: Callable[..., Any]):
+        self.name = name
+        parameters = _parameters(function, f"`gs.op` needs a Python function, and got `{name}`")
+        for parameter in parameters:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise GradsmithError(
+                    f"`{name}` takes `{parameter}`, so its inputs and options are not known.\n"
+                    f"Name each input as a positional parameter, and each option after a `*`."
+                )
+        self.inputs = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
+        self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+        self.defaults = {p.name: p.default for p in parameters}
+        self.float_options = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and _is_float(p))
+        if not self.inputs:
+            raise GradsmithError(f"`{name}` has no input.\nGive it at least one positional parameter.")
+
+    def __str__(self) -> str:
+        return ", ".join([*self.inputs, *(["*", *self.options] if self.options else [])])
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        given = {**self.defaults, **kwargs}
+        if len(given) > len(self.defaults):
+            self.check_known(kwargs)
+        if len(args) > len(self.inputs):
+            raise GradsmithError(
+                f"`{self.name}` takes {len(self.inputs)} positional input(s), and got {len(args)}.\n"
+                f"Call it as `{self.name}({self})`, with options by name."
+            )
+        for name, value in zip(self.inputs, args, strict=False):
+            if name in kwargs:
+                raise GradsmithError(f"`{self.name}` got `{name}` both by position and by name.\nPass it once.")
+            given[name] = value
+        for name, value in given.items():
+            if value is REQUIRED:
+                raise GradsmithError(f"`{self.name}` is missing `{name}`.\nCall it as `{self.name}({self})`.")
+        scalars = []
+        fixed: list[tuple[type, Any] | None] = []
+        for name in self.options:
+            value = self.option(name, given[name])
+            if value is None or isinstance(value, int | str):
+                fixed.append((type(value), value))
+            else:
+                fixed.append(None)
+                scalars.append(value)
+        return Arguments(tuple([given[name] for name in self.inputs]), tuple(scalars), tuple(fixed))
+
+    def check_known(self, names: Mapping[str, Any]) -> None:
+        for name in names:
+            if name not in self.defaults:
+                close = difflib.get_close_matches(name, self.defaults, n=1)
+                hint = f"Did you mean `{close[0]}`? " if close else ""
+                raise GradsmithError(
+                    f"`{self.name}` got the unknown option `{name}`.\n{hint}It takes `{self.name}({self})`."
+                )
+
+    def option(self, name: str, value: Any) -> Any:
+        """The value as an int, bool, str or None if it is fixed at tracing, else as a run-time scalar."""
+        if type(value) is float:
+            return value
+        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+            value = value.item()
+        if value is None or isinstance(value, bool | str | TracedValue):
+            return value
+        if isinstance(value, int) and name not in self.float_options:
+            return value
+        if isinstance(value, numbers.Real):
+            return as_float(value)
+        # A symbolic tensor may have no shape yet.
+        shape = getattr(value, "shape", ())
+        has_axes = isinstance(shape, tuple) and len(shape) > 0
+        if framework_of(type(value)) and not has_axes:
+            return value
+        what = f"a tensor of shape {tuple(shape)}" if has_axes else f"a `{type(value).__name__}`"
+        raise GradsmithError(
+            f"Option `{name}` of `{self.name}` must be a scalar, and is {what}.\nPass a number, a 0-d tensor, "
+            f"a bool, a str or None. For a value per element or channel, make `{name}` a positional input."
+        )
+
+    def check_rule(self, rule: Callable[..., Any]) -> None:
+        expected = f"Write it as `def rule(dy, {self})`."
+        parameters = _parameters(rule, f"The rule of `{self.name}` must be a Python function")
+        positional = [p.name for p in parameters if p.kind in _POSITIONAL]
+        # Names are free, but one of the op's own in another place means that arguments are mixed up.
+        places = {name: place for place, name in enumerate(("dy", *self.inputs))}
+        fits = len(positional) <= 1 + len(self.inputs) and all(
+            places.get(name, place) == place for place, name in enumerate(positional) if place or name != "dy"
+        )
+        try:
+            inspect.signature(rule).bind(None, *self.inputs, **dict.fromkeys(self.options))
+        except TypeError:
+            fits = False
+        if not fits:
+            raise GradsmithError(
+                f"The rule of `{self.name}` has the wrong signature, `{inspect.signature(rule)}`. A rule takes "
+                f"the upstream gradient, then the op's own parameters.\n{expected}"
+            )
+
+
+def _parameters(function: Callable[..., Any], complaint: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        raise GradsmithError(f"{complaint}.\nDefine one with `def`, and decorate it.") from None
+
+
+def _is_float(parameter: inspect.Parameter) -> bool:
+    if parameter.annotation is REQUIRED:
+        return isinstance(parameter.default, float | np.floating)
+    # By its text, which also covers `float | None` and postponed annotations.
+    return re.search(r"\bfloat(16|32|64|ing)?\b(?!['\"]\s*[],])", str(parameter.annotation)) is not None

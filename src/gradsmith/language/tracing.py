@@ -1,0 +1,94 @@
+"""Runs a user's function and rule on traced values, to get their graphs."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from gradsmith.compiler.formula import Formula, Rule
+from gradsmith.compiler.graph import Node, leaf
+from gradsmith.errors import GradsmithError
+from gradsmith.language.scope import CURRENT, Misuse, Scope
+from gradsmith.language.signature import Fixed, Signature
+from gradsmith.language.value import TracedValue, float_node
+
+Function = Callable[..., Any]
+
+
+def trace(function: Function, rule: Function | None, signature: Signature, fixed: Fixed) -> Formula:
+    inputs = tuple(leaf(name) for name in signature.inputs)
+    options = tuple(leaf(name) for name, value in zip(signature.options, fixed, strict=True) if value is None)
+    scope = Scope(signature.name, inputs)
+    with _tracing(scope, function, f"`{signature.name}`"):
+        result = function(*map(TracedValue, inputs), **_options(signature, fixed, options))
+        if isinstance(result, tuple | list):
+            raise Misuse("returns a tuple", "An op returns one tensor, so write one op for each result.")
+        if result is None:
+            raise Misuse("returns None", "End it with a `return` of its result.")
+        value = float_node(result)
+    trace_rule = None if rule is None else partial(_trace_rule, function, rule, signature, fixed)
+    return Formula(signature.name, inputs, options, tuple(scope.noise), value, trace_rule)
+
+
+def _trace_rule(function: Function, rule: Function, signature: Signature, fixed: Fixed, op: Formula) -> Rule:
+    dy = leaf("dy")
+    scope = Scope(op.name, (dy, *op.inputs), function, op.noise)
+    with _tracing(scope, rule, f"The rule of `{op.name}`"):
+        result = rule(*map(TracedValue, (dy, *op.inputs)), **_options(signature, fixed, op.options))
+        results = result if isinstance(result, tuple | list) else (result,)
+        if len(results) != len(op.inputs):
+            raise Misuse(
+                f"returns {len(results)} gradient(s) for {len(op.inputs)} input(s)",
+                f"Return one for each of ({', '.join(signature.inputs)}), with None for an input that gets "
+                f"none. Options get no entry.",
+            )
+        gradients = tuple(None if gradient is None else float_node(gradient) for gradient in results)
+    return Rule(dy, (*op.inputs, *op.options, *(noise.leaf for noise in scope.noise)), gradients)
+
+
+def _options(signature: Signature, fixed: Fixed, leaves: Sequence[Node]) -> dict[str, Any]:
+    scalars = iter(leaves)
+    return {
+        name: TracedValue(next(scalars)) if value is None else value[1]
+        for name, value in zip(signature.options, fixed, strict=True)
+    }
+
+
+@contextmanager
+def _tracing(scope: Scope, function: Function, subject: str) -> Iterator[None]:
+    """Makes `scope` current, and turns what goes wrong into an error that names the op and the place."""
+    outermost = CURRENT.get() is None
+    token = CURRENT.set(scope)
+    try:
+        yield
+    except Misuse as error:
+        raise GradsmithError(f"{subject} {error.deed}{_place(error, function)}.\n{error.fix}") from error
+    except RecursionError:
+        if not outermost:
+            raise
+        raise GradsmithError(
+            f"{subject} calls itself, or nests ops deeper than Python's recursion limit.\n"
+            f"An op may call itself only in its rule. Write a deep chain as a loop."
+        ) from None
+    except (TypeError, ValueError) as error:
+        if TracedValue.__name__ not in str(error) and "<traced value>" not in str(error):
+            raise
+        raise GradsmithError(
+            f"{subject} uses a traced value in something outside gradsmith's language"
+            f"{_place(error, function)}: {error}\nUse operators and gradsmith's own functions, such as `gs.exp`."
+        ) from error
+    finally:
+        CURRENT.reset(token)
+
+
+def _place(error: BaseException, function: Function) -> str:
+    """The innermost line of the function's own file that the error passed, or else its definition."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return ""
+    lines = [
+        line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == code.co_filename
+    ]
+    return f" ({os.path.basename(code.co_filename)}, line {lines[-1] if lines else code.co_firstlineno})"

@@ -1,0 +1,8 @@
+"""gradsmith's public names for PyTorch."""
+
+from gradsmith.errors import needs_extra
+
+with needs_extra("torch"):
+    from gradsmith.frameworks.torch.layer import Layer
+
+__all__ = ["Layer"]
