@@ -7,26 +7,94 @@ from gradsmith import ops
 from gradsmith.errors import GradsmithError
 from gradsmith.language.config import config
 from gradsmith.language.maths import (
-    atan, ceil, clip, cos, erf, erfc, exp, expm1, floor, isfinite, isnan, log, log1p, maximum, minimum, round,
-    rsqrt, sigmoid, sign, sin, softplus, sqrt, stop_gradient, surrogate, tanh, trunc, uniform, where,
+    atan,
+    ceil,
+    clip,
+    cos,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    floor,
+    isfinite,
+    isnan,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    softplus,
+    sqrt,
+    stop_gradient,
+    surrogate,
+    tanh,
+    trunc,
+    uniform,
+    where,
 )
 from gradsmith.language.op import op
 from gradsmith.language.state import Buffer, Param
 
 __all__ = [
-    "Buffer", "GradsmithError", "Param", "atan", "ceil", "clip", "config", "cos", "erf", "erfc", "exp", "expm1",
-    "floor", "isfinite", "isnan", "log", "log1p", "maximum", "minimum", "op", "ops", "round", "rsqrt", "sigmoid",
-    "sign", "sin", "softplus", "sqrt", "stop_gradient", "surrogate", "tanh", "trunc", "uniform", "where",
+    "Buffer",
+    "GradsmithError",
+    "Param",
+    "atan",
+    "ceil",
+    "clip",
+    "config",
+    "cos",
+    "erf",
+    "erfc",
+    "exp",
+    "expm1",
+    "floor",
+    "isfinite",
+    "isnan",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "op",
+    "ops",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softplus",
+    "sqrt",
+    "stop_gradient",
+    "surrogate",
+    "tanh",
+    "trunc",
+    "uniform",
+    "where",
 ]
 
-# These import a framework, so they load on first use, and `from gradsmith import *` leaves them out.
-_FRAMEWORKS = ("torch",)
+# These load on first use, which keeps `import gradsmith` quick.
+_TOOLS = {
+    "check": "check",
+    "diff": "port.diff",
+    "emit": "port.emit",
+    "lift": "port.lift",
+    "record": "port.record",
+    "watch": "watch",
+}
+# These import a framework, so `from gradsmith import *` leaves them out too.
+_FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
 if _typing.TYPE_CHECKING:
     from gradsmith import torch as torch
 else:
 
     def __getattr__(name):
+        if name in _TOOLS:
+            return getattr(_importlib.import_module(f"gradsmith.tools.{_TOOLS[name]}"), name)
         if name in _FRAMEWORKS:
             return _importlib.import_module(f"gradsmith.{name}")
         raise AttributeError(f"module 'gradsmith' has no attribute '{name}'")

@@ -148,7 +148,9 @@ class _Reverse:
 
     def through_linear(self, node: Node, domain: Domain, dy: Gated) -> None:
         if node.op == "call":
-            for operand, value in zip(node.args[1:], node.attr.gradients(dy.value, node.args[1:]), strict=False):
+            for operand, value in zip(
+                node.args[1:], node.attr.gradients(dy.value, node.args[1:]), strict=False
+            ):
                 self.send(operand, domain, value, dy.gate)
             return
         primitive = PRIMITIVES[node.op]
@@ -179,7 +181,9 @@ class _Reverse:
             return None
         conditions = [opened.pop(own)] if own in opened else []
         if opened:
-            conditions.append(self.gather(own, {d: where(is_open, 1, 0) for d, is_open in opened.items()}) > 0)
+            conditions.append(
+                self.gather(own, {d: where(is_open, 1, 0) for d, is_open in opened.items()}) > 0
+            )
         return reduce(or_, conditions)
 
     def gather(self, own: Domain, values: dict[Domain, Node]) -> Node:

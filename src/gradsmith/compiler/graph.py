@@ -121,7 +121,9 @@ def leaves_of(nodes: Iterable[Node]) -> frozenset[Node]:
     return found
 
 
-def walk(roots: Iterable[Node], follow: Callable[[Node], Iterable[Node]] = lambda node: node.args) -> list[Node]:
+def walk(
+    roots: Iterable[Node], follow: Callable[[Node], Iterable[Node]] = lambda node: node.args
+) -> list[Node]:
     """Every node that `follow` leads to from `roots`, each once and after those that it leads to."""
     order: list[Node] = []
     seen: set[Node] = set()

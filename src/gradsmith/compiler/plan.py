@@ -37,7 +37,9 @@ def _plan(graph: Graph, usage: Usage) -> Plan:
         bits = {condition: leaf("bit", is_condition=True) for condition in conditions}
         backward = replace(backward, stages=(_reading_bits(first, graph, bits), *later))
     saved = tuple(position for position, node in enumerate(graph.inputs) if backward.reads(node))
-    return Plan(Graph(graph.name, graph.inputs, (*graph.outputs, *bits)), saved, tuple(bits.values()), backward)
+    return Plan(
+        Graph(graph.name, graph.inputs, (*graph.outputs, *bits)), saved, tuple(bits.values()), backward
+    )
 
 
 def _conditions_to_save(stage: Graph, known: frozenset[Node], full: frozenset[Node]) -> list[Node]:

@@ -154,8 +154,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "where": Primitive(
         np.where, derivative=lambda dy, y, c, a, b: (None, dy, dy), gates=lambda c, a, b: (None, c, ~c)
     ),
-    "maximum": Primitive(expansion=_maximum, derivative=_split_at_tie, gates=lambda a, b: (~(a < b), ~(a > b))),
-    "minimum": Primitive(expansion=_minimum, derivative=_split_at_tie, gates=lambda a, b: (~(a > b), ~(a < b))),
+    "maximum": Primitive(
+        expansion=_maximum, derivative=_split_at_tie, gates=lambda a, b: (~(a < b), ~(a > b))
+    ),
+    "minimum": Primitive(
+        expansion=_minimum, derivative=_split_at_tie, gates=lambda a, b: (~(a > b), ~(a < b))
+    ),
     "clip": Primitive(
         expansion=lambda x, low, high: _minimum(_maximum(x, low), high),
         derivative=lambda dy, y, x, low, high: (dy, dy, dy),
@@ -182,8 +186,12 @@ PRIMITIVES: dict[str, Primitive] = {
     ),
     # These pass a value through, and change only its gradient or its shape.
     "stop_gradient": Primitive(expansion=lambda x: x),
-    "surrogate": Primitive(expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (None, dy)),
-    "spread": Primitive(expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (dy, None)),
+    "surrogate": Primitive(
+        expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (None, dy)
+    ),
+    "spread": Primitive(
+        expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (dy, None)
+    ),
 }
 
 BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.value is not None)

@@ -94,7 +94,7 @@ def listing(graph: Graph, dialect: Dialect, parameters: Sequence[str], names: Na
     statements = []
     for node in order:
         if node.op == "const":
-            expression = _fill(dialect.constant, [_parse(_literal(node.attr))])
+            expression = _constant(node, dialect)
             shared = uses[node] > 1 and dialect.constant != "a"
         elif node.args:
             expression = _fill(dialect.templates[node.op], [expressions[arg] for arg in node.args])
@@ -110,7 +110,9 @@ def listing(graph: Graph, dialect: Dialect, parameters: Sequence[str], names: Na
     return Listing(statements, [ast.unparse(expressions[node]) for node in outputs])
 
 
-def function(graph: Graph, dialect: Dialect, scope: Mapping[str, Any], extra: Sequence[str] = ()) -> Callable[..., Any]:
+def function(
+    graph: Graph, dialect: Dialect, scope: Mapping[str, Any], extra: Sequence[str] = ()
+) -> Callable[..., Any]:
     """The graph as a function of `extra`, then its inputs. It returns a tuple of outputs, not broadcast."""
     names = Names({*dialect.reserved, *extra})
     name = names.fresh(graph.name)
@@ -134,6 +136,13 @@ def load_module(text: str, scope: Mapping[str, Any]) -> ModuleType:
     sys.modules[module.__name__] = module
     exec(compile(text, filename, "exec"), vars(module))
     return module
+
+
+def _constant(node: Node, dialect: Dialect) -> ast.expr:
+    number = _fill(dialect.constant, [_parse(_literal(float(node.attr)))])
+    return (
+        _fill(dialect.templates["eq" if node.attr else "ne"], [number] * 2) if node.is_condition else number
+    )
 
 
 def _literal(value: float) -> str:

@@ -18,18 +18,32 @@ LANGUAGE = Dialect(
     {
         **{name: f"{name}({_ARGUMENTS.get(name, 'a')})" for name in PRIMITIVES if name not in _PASS_THROUGH},
         **OPERATORS,
-        **{"mod": "a % b", "floordiv": "a // b", "pow": "a ** b", "power": "a ** b"},
+        "mod": "a % b",
+        "floordiv": "a // b",
+        "pow": "a ** b",
+        "power": "a ** b",
     }
 )
 
 
 def explain(
-    program: Program, plan: Plan, shapes: Sequence[Shape], sizes: Sequence[int], dtypes: Dtypes, shape: Shape, path: str
+    program: Program,
+    plan: Plan,
+    shapes: Sequence[Shape],
+    sizes: Sequence[int],
+    dtypes: Dtypes,
+    shape: Shape,
+    path: str,
 ) -> str:
     """`shapes` and `sizes`, in bytes, are those of each operand, noise included. A number's size is 0."""
     names = Names(LANGUAGE.reserved)
     backward = plan.backward
-    leaves = (*program.graph.inputs, *backward.dys, *plan.bits, *(s.leaf for t in backward.stages for s in t.sums))
+    leaves = (
+        *program.graph.inputs,
+        *backward.dys,
+        *plan.bits,
+        *(s.leaf for t in backward.stages for s in t.sums),
+    )
     named = {node: names.fresh(node.attr) for node in dict.fromkeys(leaves)}
     results = [f"{name} = " for name in (names.fresh("y"), *(named[bit] for bit in plan.bits))]
 
@@ -53,7 +67,12 @@ def _assignments(graph: Graph, targets: Sequence[str], named: dict[Node, str], n
 
 
 def _backward(
-    program: Program, backward: Backward, shapes: Sequence[Shape], shape: Shape, named: dict[Node, str], names: Names
+    program: Program,
+    backward: Backward,
+    shapes: Sequence[Shape],
+    shape: Shape,
+    named: dict[Node, str],
+    names: Names,
 ) -> list[str]:
     lines: list[str] = []
     written: set[Node] = set()
@@ -67,4 +86,4 @@ def _backward(
             if all(shapes[position] != shape for position in like):
                 lines[offset] += "  # summed over broadcast axes"
     without = [f"`{program.label(i)}`" for i in range(program.arity) if backward.gradients[i] is None]
-    return [*lines, *([f"# no gradient for {', '.join(without)}"] if without else [])]
+    return [*lines, *([f"# no gradient for {', '.join(without)} in this call"] if without else [])]

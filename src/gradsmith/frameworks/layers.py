@@ -58,7 +58,9 @@ def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str],
         else:
             value = signature.option(name, value)
             if framework_of(type(value)):
-                raise GradsmithError(f"Option {subject} is bound to a tensor.\nBind a number or a `gs.Buffer`.")
+                raise GradsmithError(
+                    f"Option {subject} is bound to a tensor.\nBind a number or a `gs.Buffer`."
+                )
         (result.state if isinstance(value, State) else result.plain)[name] = value
     return result
 
@@ -72,12 +74,15 @@ def call_inputs(
     if len(args) > len(free) or any(name in given or name not in free for name in kwargs):
         raise GradsmithError(
             f"This layer of `{definition.name}` is called with ({', '.join(free)}), and got {len(args)} "
-            f"argument(s) by position and {sorted(kwargs)} by name.\nEverything else is an attribute of the layer."
+            f"argument(s) by position and {sorted(kwargs)} by name.\n"
+            f"Everything else is an attribute of the layer."
         )
     return {**given, **kwargs}
 
 
-def aligned_shape(definition: Definition, name: str, shape: Sequence[int], axis: int | None, data: Sequence[int]) -> tuple[int, ...]:
+def aligned_shape(
+    definition: Definition, name: str, shape: Sequence[int], axis: int | None, data: Sequence[int]
+) -> tuple[int, ...]:
     """The shape in which a bound tensor lines up with data of the shape `data`."""
     if len(shape) != 1:
         return tuple(shape)

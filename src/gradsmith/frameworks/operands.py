@@ -30,7 +30,9 @@ class Dtypes(NamedTuple):
 
 
 def describe(program: Program, position: int) -> str:
-    return f"{'Input' if position < program.arity else 'Option'} `{program.label(position)}` of `{program.name}`"
+    return (
+        f"{'Input' if position < program.arity else 'Option'} `{program.label(position)}` of `{program.name}`"
+    )
 
 
 def number(program: Program, position: int, value: Any, framework: str) -> float:
@@ -68,18 +70,22 @@ def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
 
 
 def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithError:
-    listed = ", ".join(f"`{program.label(i)}` {tuple(shape)}" for i, shape in enumerate(shapes[: program.arity]))
+    listed = ", ".join(
+        f"`{program.label(i)}` {tuple(shape)}" for i, shape in enumerate(shapes[: program.arity])
+    )
     return GradsmithError(
-        f"The inputs of `{program.name}` have shapes that do not broadcast: {listed}.\nAxes line up from the "
-        f"right, as in NumPy. Give a per-channel vector trailing axes of length 1, or use a layer with `axis`."
+        f"The inputs of `{program.name}` have shapes that do not broadcast: {listed}.\n"
+        f"Axes line up from the right, as in NumPy. Give a per-channel vector trailing axes of length 1, or "
+        f"use a layer with `axis`."
     )
 
 
 def wrong_dy(program: Program, dy: Any, shape: Sequence[int]) -> GradsmithError:
     what = f"has shape {tuple(dy.shape)} and dtype {dy.dtype}" if hasattr(dy, "dtype") else "is no tensor"
     return GradsmithError(
-        f"`{program.name}.vjp` takes `dy` first, and this one (a `{type(dy).__name__}`) {what}.\nPass a real "
-        f"number, or a real tensor of the inputs' framework that broadcasts to the result's shape, {tuple(shape)}."
+        f"`{program.name}.vjp` takes `dy` first, and this one (a `{type(dy).__name__}`) {what}.\n"
+        f"Pass a real number, or a real tensor of the inputs' framework that broadcasts to the result's "
+        f"shape, {tuple(shape)}."
     )
 
 
@@ -98,8 +104,8 @@ def warn_if_lost(program: Program, values: Sequence[Any], result: str) -> None:
             if key not in program.graph.cache:
                 program.graph.cache[key] = True
                 warn(
-                    f"{describe(program, position)} is {value:g}, which rounds to 0 in {result}, the result's "
-                    f"dtype.\nUse a larger number, or convert the data to a wider dtype first."
+                    f"{describe(program, position)} is {value:g}, which rounds to 0 in {result}, the "
+                    f"result's dtype.\nUse a larger number, or convert the data to a wider dtype first."
                 )
 
 

@@ -67,7 +67,9 @@ class Frame(NamedTuple):
     def access(self, shape: Sequence[int], strides: Sequence[int], dtype: str) -> Access | None:
         """How to reach a tensor that broadcasts to the result, or None if one flat pass cannot."""
         lead = len(self.shape) - len(shape)
-        if lead < 0 or any(size not in (1, whole) for size, whole in zip(shape, self.shape[lead:], strict=True)):
+        if lead < 0 or any(
+            size not in (1, whole) for size, whole in zip(shape, self.shape[lead:], strict=True)
+        ):
             raise ValueError(f"{tuple(shape)} does not broadcast to {self.shape}")
         if dtype not in ITEM_SIZE:
             return None

@@ -35,14 +35,18 @@ class Definition:
         if self.rule is not None:
             raise GradsmithError(f"`{self.name}` already has a rule, so a second `.grad` is refused.\n{fix}")
         if self._formulas:
-            raise GradsmithError(f"`{self.name}` has already been used, so it is too late for `.grad`.\n{fix}")
+            raise GradsmithError(
+                f"`{self.name}` has already been used, so it is too late for `.grad`.\n{fix}"
+            )
         self.signature.check_rule(rule)
         self.rule = rule
 
     def formula(self, fixed: Fixed) -> Formula:
         # Two threads may both trace. They then agree on the one result that is kept.
         found = self._formulas.get(fixed)
-        return found or self._formulas.setdefault(fixed, trace(self.function, self.rule, self.signature, fixed))
+        return found or self._formulas.setdefault(
+            fixed, trace(self.function, self.rule, self.signature, fixed)
+        )
 
     def program(self, fixed: Fixed) -> Program:
         return self._programs.get(fixed) or self._programs.setdefault(fixed, Program.of(self.formula(fixed)))

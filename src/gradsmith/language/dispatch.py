@@ -15,6 +15,10 @@ FRAMEWORKS = {
     "torch": "torch",
     "mindspore": "mindspore",
     "mxnet": "mxnet",
+    "jax": "jax",
+    "jaxlib": "jax",
+    "tensorflow": "tensorflow",
+    "keras": "keras",
 }
 
 
@@ -32,31 +36,35 @@ def load(framework: str, part: str) -> ModuleType:
     return importlib.import_module(f"gradsmith.frameworks.{framework}.{part}")
 
 
-def runner(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> ModuleType:
+def runner(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """The module whose `call`, `vjp` and `explain` take these arguments: that of the first tensor."""
     for value in (*args, *kwargs.values()) if kwargs else args:
-        found = _runner_for(type(value))
-        if found is not None:
-            return found
-    fallback = _runner_for(np.ndarray)
-    assert fallback is not None
-    return fallback
+        name = _runner_name(type(value))
+        if name:
+            return _RUNNERS[name]
+    return _RUNNERS[_runner_name(np.ndarray)]
 
 
-_RUNNERS: dict[type, ModuleType | None] = {}
+_NESTING = "nesting"
+_RUNNERS: dict[str, ModuleType] = {}
+_NAMES: dict[type, str] = {}
 
 
-def _runner_for(kind: type) -> ModuleType | None:
+def _runner_name(kind: type) -> str:
+    """The key of a type's runner, which is loaded by now, or "" for a type that is no tensor."""
     if CURRENT.get() is not None:
-        return importlib.import_module("gradsmith.language.nesting")
+        _RUNNERS.setdefault(_NESTING, importlib.import_module("gradsmith.language.nesting"))
+        return _NESTING
     try:
-        return _RUNNERS[kind]
+        return _NAMES[kind]
     except KeyError:
         # NumPy's scalars count as numbers, which go with every framework.
         framework = None if issubclass(kind, np.generic) else framework_of(kind)
-        return _RUNNERS.setdefault(kind, None if framework is None else load(framework, "calls"))
+        if framework is not None:
+            _RUNNERS[framework] = load(framework, "calls")
+        return _NAMES.setdefault(kind, framework or "")
 
 
 # This is all that `torch.compiler.assume_constant_result` does. It has to be here, and without torch, because
 # an op's first call, which imports torch's folder, may already be inside `torch.compile`.
-_runner_for._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_runner_name._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,9 +1,13 @@
-"""The functions that an op is written with. They work inside an op or a rule, on traced values and numbers."""
+"""The functions that an op is written with. They work in an op or a rule, on traced values and numbers."""
+
+from typing import Any, TypeAlias
 
 from gradsmith.language.scope import current
 from gradsmith.language.value import TracedValue, compute
 
 Real = TracedValue | float
+# For an op's own signature: a traced value inside it, and any framework's tensor or a number outside.
+Tensor: TypeAlias = Any
 
 
 def where(condition: Real, a: Real, b: Real) -> TracedValue:

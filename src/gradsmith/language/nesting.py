@@ -26,7 +26,9 @@ def vjp(
     """Per element, like a rule: nothing is summed."""
     formula, operands = _bind(definition, args, kwargs)
     result, noise = complete(formula)
-    graph = Graph(formula.name, (*formula.inputs, *formula.options, *(draw.leaf for draw in noise)), (result,))
+    graph = Graph(
+        formula.name, (*formula.inputs, *formula.options, *(draw.leaf for draw in noise)), (result,)
+    )
     inputs = frozenset(range(len(formula.inputs)))
     backward = differentiate(graph, Usage(wanted=inputs, full=frozenset(range(len(graph.inputs)))))
     known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise), strict=True))
@@ -44,7 +46,9 @@ def explain(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str
     raise Misuse(f"calls `{definition.name}.explain`", "Call it outside the op, with real tensors.")
 
 
-def _bind(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Formula, list[Node]]:
+def _bind(
+    definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Formula, list[Node]]:
     scope = current()
     inputs, scalars, fixed = definition.signature.bind(args, kwargs)
     formula = definition.formula(fixed)
@@ -59,7 +63,9 @@ def _bind(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, 
     return formula, [*map(float_node, inputs), *options]
 
 
-def _with_noise(definition: "Definition", formula: Formula, operands: list[Node], noise: Sequence[Noise]) -> list[Node]:
+def _with_noise(
+    definition: "Definition", formula: Formula, operands: list[Node], noise: Sequence[Noise]
+) -> list[Node]:
     scope = current()
     known = dict(zip((*formula.inputs, *formula.options), operands, strict=True))
     draws: Callable[[], Any] = scope.replaying if scope.rule_of is definition.function else nullcontext

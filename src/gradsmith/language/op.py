@@ -4,12 +4,13 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.dispatch import runner
 
+Parameters = ParamSpec("Parameters")
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
 
 
@@ -17,16 +18,22 @@ class _Unpicklable(GradsmithError, pickle.PicklingError):
     pass
 
 
-class Op:
+class Op(Generic[Parameters]):
     """An elementwise operator with its gradient. Call it with tensors of any supported framework."""
 
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Callable[..., Any]):
+    def __init__(self, function: Callable[Parameters, Any]):
         self._definition = Definition(function, self)
         self.__name__ = self.__qualname__ = self._definition.name
         functools.update_wrapper(self, function, updated=())
+
+    @overload
+    def __call__(self, /, *inputs: Parameters.args, **options: Parameters.kwargs) -> Any: ...
+
+    @overload
+    def __call__(self, /, *inputs: Any, key: Any, **options: Any) -> Any: ...
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
         return runner(inputs, options).call(self._definition, inputs, options)
@@ -36,9 +43,9 @@ class Op:
         self._definition.attach(rule)
         return rule
 
-    def with_grad(self, rule: Callable[..., Any]) -> "Op":
+    def with_grad(self, rule: Callable[..., Any]) -> "Op[Parameters]":
         """A copy of this op with another rule."""
-        copy = Op(self._definition.function)
+        copy: Op[Parameters] = Op(self._definition.function)
         copy.grad(rule)
         # The copy will be pickled by the name that it gets where it is made.
         copy.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
@@ -57,27 +64,29 @@ class Op:
     def __repr__(self) -> str:
         return f"<gradsmith op {self.__name__}({self._definition.signature})>"
 
-    def __copy__(self) -> "Op":
+    def __copy__(self) -> "Op[Parameters]":
         return self
 
-    def __deepcopy__(self, memo: object) -> "Op":
+    def __deepcopy__(self, memo: object) -> "Op[Parameters]":
         return self
 
     def __reduce__(self) -> str:
-        module = sys.modules.get(self.__module__)
-        names = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
-        own = functools.reduce(lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module)
+        module: Any = sys.modules.get(self.__module__)
+        names: list[str] = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
+        own = functools.reduce(
+            lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
+        )
         if own is self:
-            return self.__qualname__
+            return str(self.__qualname__)
         if names:
-            return min(names, key=lambda name: name.startswith("_"))
+            return next((name for name in names if not name.startswith("_")), names[0])
         raise _Unpicklable(
             f"`{self.__name__}` cannot be pickled: ops pickle by their import name, and it has none in "
             f"`{self.__module__}`.\nDefine it, or assign it to a name, at the top level of that module."
         )
 
 
-def op(function: Callable[..., Any]) -> Op:
+def op(function: Callable[Parameters, Any]) -> Op[Parameters]:
     """Makes an op of a function. Positional parameters are its inputs, and keyword-only ones its options."""
     return Op(function)
 

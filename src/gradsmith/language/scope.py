@@ -22,7 +22,9 @@ class Misuse(GradsmithError):
 
 
 class Scope:
-    def __init__(self, name: str, inputs: Sequence[Node], rule_of: object = None, noise: Sequence[Noise] = ()):
+    def __init__(
+        self, name: str, inputs: Sequence[Node], rule_of: object = None, noise: Sequence[Noise] = ()
+    ):
         self.name = name
         self.inputs = frozenset(inputs)
         # While a rule is traced: its op's function, and that function's draws, which the rule replays.

@@ -39,7 +39,9 @@ class Signature:
         self.inputs = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         self.defaults = {p.name: p.default for p in parameters}
-        self.float_options = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY and _is_float(p))
+        self.float_options = frozenset(
+            p.name for p in parameters if p.kind is p.KEYWORD_ONLY and _is_float(p)
+        )
         if not self.inputs:
             raise GradsmithError(f"`{name}` has no input.\nGive it at least one positional parameter.")
 
@@ -57,7 +59,9 @@ class Signature:
             )
         for name, value in zip(self.inputs, args, strict=False):
             if name in kwargs:
-                raise GradsmithError(f"`{self.name}` got `{name}` both by position and by name.\nPass it once.")
+                raise GradsmithError(
+                    f"`{self.name}` got `{name}` both by position and by name.\nPass it once."
+                )
             given[name] = value
         for name, value in given.items():
             if value is REQUIRED:
@@ -101,8 +105,9 @@ class Signature:
             return value
         what = f"a tensor of shape {tuple(shape)}" if has_axes else f"a `{type(value).__name__}`"
         raise GradsmithError(
-            f"Option `{name}` of `{self.name}` must be a scalar, and is {what}.\nPass a number, a 0-d tensor, "
-            f"a bool, a str or None. For a value per element or channel, make `{name}` a positional input."
+            f"Option `{name}` of `{self.name}` must be a scalar, and is {what}.\nPass a number, a 0-d "
+            f"tensor, a bool, a str or None. For a value per element or channel, make `{name}` a positional "
+            f"input."
         )
 
     def check_rule(self, rule: Callable[..., Any]) -> None:
@@ -120,8 +125,8 @@ class Signature:
             fits = False
         if not fits:
             raise GradsmithError(
-                f"The rule of `{self.name}` has the wrong signature, `{inspect.signature(rule)}`. A rule takes "
-                f"the upstream gradient, then the op's own parameters.\n{expected}"
+                f"The rule of `{self.name}` has the wrong signature, `{inspect.signature(rule)}`. A rule "
+                f"takes the upstream gradient, then the op's own parameters.\n{expected}"
             )
 
 

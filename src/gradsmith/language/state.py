@@ -48,15 +48,17 @@ class State:
         # Every framework's dtype has its name in its text, as in `torch.float16` and `Float16`.
         found = re.search(r"\bb?float(16|32|64)\b", str(dtype).lower())
         if found is None or found[0] not in FLOAT_DTYPES:
-            raise GradsmithError(f"{self._kind} got `dtype={dtype!r}`.\nUse one of {', '.join(FLOAT_DTYPES)}.")
+            raise GradsmithError(
+                f"{self._kind} got `dtype={dtype!r}`.\nUse one of {', '.join(FLOAT_DTYPES)}."
+            )
         return found[0]
 
     def _checked_axis(self, axis: int | None) -> int | None:
         if axis is None:
             if self._value.ndim == 1 and self._value.size > 1:
                 raise GradsmithError(
-                    f"{self._kind} is a vector of {self._value.size} elements, and has no `axis`.\nSay where it "
-                    f"lines up with the data: `axis=1` for channels first, `axis=-1` for channels last."
+                    f"{self._kind} is a vector of {self._value.size} elements, and has no `axis`.\n"
+                    f"Say where it lines up with the data: `axis=1` for channels first, `axis=-1` for last."
                 )
             return None
         if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
@@ -73,12 +75,17 @@ class State:
 
 
 class Param(State):
-    """A learnable input of a layer. A vector of several elements needs the `axis` of the data that it lies on."""
+    """A learnable input of a layer. A vector of several elements needs the data's `axis` that it lies on."""
 
     __module__ = "gradsmith"
 
     def __init__(
-        self, init: Any, *, shape: int | Sequence[int] | None = None, axis: int | None = None, dtype: Any = None
+        self,
+        init: Any,
+        *,
+        shape: int | Sequence[int] | None = None,
+        axis: int | None = None,
+        dtype: Any = None,
     ):
         super().__init__(init, shape, axis, dtype)
 

@@ -77,7 +77,8 @@ def _tracing(scope: Scope, function: Function, subject: str) -> Iterator[None]:
             raise
         raise GradsmithError(
             f"{subject} uses a traced value in something outside gradsmith's language"
-            f"{_place(error, function)}: {error}\nUse operators and gradsmith's own functions, such as `gs.exp`."
+            f"{_place(error, function)}: {error}\n"
+            f"Use operators and gradsmith's own functions, such as `gs.exp`."
         ) from error
     finally:
         CURRENT.reset(token)
@@ -89,6 +90,8 @@ def _place(error: BaseException, function: Function) -> str:
     if code is None:
         return ""
     lines = [
-        line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == code.co_filename
+        line
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_code.co_filename == code.co_filename
     ]
     return f" ({os.path.basename(code.co_filename)}, line {lines[-1] if lines else code.co_firstlineno})"

@@ -15,17 +15,38 @@ from gradsmith.language.scope import Misuse, current
 
 _LOGIC = ("and", "or", "not")
 _OPERATOR_UFUNCS = {
-    **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"},
-    **{"floor_divide": "floordiv", "remainder": "mod", "power": "power", "equal": "eq", "not_equal": "ne"},
-    **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
-    **{"bitwise_and": "and", "bitwise_or": "or"},
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "floor_divide": "floordiv",
+    "remainder": "mod",
+    "power": "power",
+    "equal": "eq",
+    "not_equal": "ne",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
 }
 _FUNCTIONS = {name for name in PRIMITIVES if name not in _OPERATOR_UFUNCS.values()} - {"pow", "fmod", "neg"}
 _SPELLINGS = {
     **{name: f"gs.{name}" for name in _FUNCTIONS},
-    **{"abs": "abs(x)", "absolute": "abs(x)", "pow": "x ** y", "square": "x * x", "relu": "gs.maximum(x, 0)"},
-    **{"clamp": "gs.clip", "detach": "gs.stop_gradient", "arctan": "gs.atan", "rint": "gs.round"},
-    **{"float": "gs.where(condition, 1, 0)", "masked_fill": "gs.where", "rand_like": "gs.uniform()"},
+    "abs": "abs(x)",
+    "absolute": "abs(x)",
+    "pow": "x ** y",
+    "square": "x * x",
+    "relu": "gs.maximum(x, 0)",
+    "clamp": "gs.clip",
+    "detach": "gs.stop_gradient",
+    "arctan": "gs.atan",
+    "rint": "gs.round",
+    "float": "gs.where(condition, 1, 0)",
+    "masked_fill": "gs.where",
+    "rand_like": "gs.uniform()",
 }
 _ELEMENTWISE = (
     "An op sees one element at a time, with no shape or dtype. Index or reduce outside the op, and pass the "
@@ -98,7 +119,10 @@ class TracedValue:
                 "A float option is not known until the op runs, so choose with `gs.where`, or branch on an "
                 "option that is a bool, int, str or None."
             )
-        deed = "uses Python's `if`, `and`, `or`, `not`, `max()`, `min()` or a chained comparison on a traced value"
+        deed = (
+            "uses Python's `if`, `and`, `or`, `not`, `max()`, `min()` or a chained comparison on a traced "
+            "value"
+        )
         raise Misuse(deed, fix)
 
     def __float__(self) -> NoReturn:
@@ -182,7 +206,9 @@ def node_of(value: object) -> Node:
         return const(as_float(value))
     if framework_of(type(value)) and not isinstance(value, np.generic):
         raise _captured()
-    raise Misuse(f"computes with a `{type(value).__name__}`", "Only traced values and real numbers can be used.")
+    raise Misuse(
+        f"computes with a `{type(value).__name__}`", "Only traced values and real numbers can be used."
+    )
 
 
 def as_float(number: Any) -> float:

@@ -54,7 +54,9 @@ class _Call:
         operands.warn_if_lost(self.program, self.values, self.dtypes.result)
         # Cut to the dtype's precision, since rounding could give 1.
         steps = 2.0 ** (np.finfo(self.dtypes.compute).nmant + 1)
-        noise = [np.floor(np.random.random(shape) * steps) / steps for shape in self.shapes[len(self.values) :]]
+        noise = [
+            np.floor(np.random.random(shape) * steps) / steps for shape in self.shapes[len(self.values) :]
+        ]
         return [*self.values, *noise]
 
     def finished(self, value: NDArray[Any], dtype: str) -> Any:
@@ -83,7 +85,10 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
             for result, (_, like) in zip(results, stage.sums, strict=True)
         ]
 
-    known = {backward.dys[0]: _checked_dy(this, dy), **dict(zip(graph.inputs, this.with_noise(), strict=True))}
+    known = {
+        backward.dys[0]: _checked_dy(this, dy),
+        **dict(zip(graph.inputs, this.with_noise(), strict=True)),
+    }
     with np.errstate(all="ignore"):
         gradients = backward.run(known, run_stage)[: this.program.arity]
     return tuple(
@@ -95,14 +100,18 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
 def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     this = _Call(definition, args, kwargs)
     sizes = [getattr(value, "nbytes", 0) for value in this.values]
-    sizes += [math.prod(shape) * np.dtype(this.dtypes.compute).itemsize for shape in this.shapes[len(sizes) :]]
+    sizes += [
+        math.prod(shape) * np.dtype(this.dtypes.compute).itemsize for shape in this.shapes[len(sizes) :]
+    ]
     path = "portable, because NumPy runs the reference evaluator. It has no tape, so it saves nothing itself"
     planned = plan(this.program.graph, this.usage)
     return explaining.explain(this.program, planned, this.shapes, sizes, this.dtypes, this.shape, path)
 
 
 def _checked_dy(this: _Call, dy: Any) -> NDArray[Any]:
-    if isinstance(dy, np.ndarray | np.generic | int | float) and np.can_cast(np.asarray(dy).dtype, float, "same_kind"):
+    if isinstance(dy, np.ndarray | np.generic | int | float) and np.can_cast(
+        np.asarray(dy).dtype, float, "same_kind"
+    ):
         try:
             return np.broadcast_to(dy, this.shape)
         except ValueError:

@@ -38,4 +38,6 @@ def unpack(packed: Tensor, frame: Frame, device: torch.device) -> Tensor:
     axes = _axes(frame)
     places = 1 << torch.arange(8, dtype=torch.uint8, device=device)
     flat = (packed.to(device, torch.uint8).reshape(-1, 1) & places).bool().view(-1)[: frame.size]
-    return flat.view([frame.shape[axis] for axis in axes]).permute([axes.index(axis) for axis in range(len(axes))])
+    return flat.view([frame.shape[axis] for axis in axes]).permute(
+        [axes.index(axis) for axis in range(len(axes))]
+    )

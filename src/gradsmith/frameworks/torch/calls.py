@@ -49,7 +49,10 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
     wanted = [position for position in range(program.arity) if isinstance(this.values[position], Tensor)]
     shape = general.broadcast(shapes)
     backward = differentiate(graph, general.usage(wanted, shapes))
-    known = {backward.dys[0]: _checked_dy(this, dy, shape), **dict(zip(graph.inputs, this.values, strict=True))}
+    known = {
+        backward.dys[0]: _checked_dy(this, dy, shape),
+        **dict(zip(graph.inputs, this.values, strict=True)),
+    }
     inputs = general.Inputs(shapes, [this.gradient_dtype(value) for value in this.values])
     task = general.Task(graph, this.compute, this.result, this.device)
     return tuple(general.gradients(task, backward, known, inputs)[: program.arity])

@@ -13,7 +13,7 @@ import torch
 from gradsmith.language.definition import DEFINITIONS, Definition
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator, no-untyped-call]
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def gradsmith_op(key: str, dy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op: Any = DEFINITIONS[key].op
     return op(*args, **kwargs) if dy is None else op.vjp(dy, *args, **kwargs)

@@ -88,7 +88,9 @@ class Route:
         self.plan = plan(graph, operands.usage(wanted, shapes, shape))
         self.task = general.Task(graph, this.compute, this.result, this.device)
         self.inputs = general.Inputs(shapes, [this.gradient_dtype(value) for value in values])
-        self.first_pass = Pass(self.plan.forward, self.frame, [Output(shape, this.result)], this.compute, this.device)
+        self.first_pass = Pass(
+            self.plan.forward, self.frame, [Output(shape, this.result)], this.compute, this.device
+        )
         self.forward: Step = self._first_forward
 
         # Backward gets `dy`, the saved tensors, the bits and the numbers, in that order.
@@ -100,7 +102,11 @@ class Route:
             *self.plan.bits,
             *(graph.inputs[position] for position in self.numbers),
         ]
-        self._shapes = [shape, *(shapes[i] for i in self.saved), *[bits.shape_for(self.frame)] * len(self.plan.bits)]
+        self._shapes = [
+            shape,
+            *(shapes[i] for i in self.saved),
+            *[bits.shape_for(self.frame)] * len(self.plan.bits),
+        ]
         self._backwards: dict[Any, Callable[[Sequence[Any]], list[Tensor | None]]] = {}
         self._steps: dict[Any, Step] = {}
 
@@ -120,9 +126,9 @@ class Route:
         for node, value, shape in zip(self._leaves, values, self._shapes, strict=False):
             if value.shape != shape:
                 raise GradsmithError(
-                    f"Backward of `{self.task.graph.name}` expected `{node.attr}` in the shape {shape}, and got "
-                    f"{tuple(value.shape)}.\nA saved-tensor hook must keep shapes, and under checkpointing it "
-                    f"must also keep the memory layout of the checkpoint's inputs."
+                    f"Backward of `{self.task.graph.name}` expected `{node.attr}` in the shape {shape}, and "
+                    f"got {tuple(value.shape)}.\nA saved-tensor hook must keep shapes, and under "
+                    f"checkpointing it must also keep the memory layout of the checkpoint's inputs."
                 )
 
     def _general_backward(self, values: Sequence[Any]) -> list[Tensor | None]:

@@ -25,9 +25,9 @@ def call(this: Call) -> Tensor:
         culprit = nonlinear_rule(graph, frozenset({position}))
         if culprit is not None:
             warn(
-                f"The rule of `{culprit}` is not linear in `dy`, so standard operators cannot express it. In "
-                f"this exported graph, no gradient reaches `{program.label(position)}` of `{program.name}`.\n"
-                f"Use the graph for inference, and train the original model, with `torch.compile` if you like."
+                f"The rule of `{culprit}` is not linear in `dy`, so standard operators cannot express it. "
+                f"In this exported graph, no gradient reaches `{program.label(position)}` of "
+                f"`{program.name}`.\nUse the graph for inference, and train the original model."
             )
             continue
         x = tensors[position].to(this.compute)
@@ -38,4 +38,5 @@ def call(this: Call) -> Tensor:
         result = result - (moved.detach() - moved)
     # Shapes stay out of Python, where a tracer would freeze them.
     result = torch.broadcast_tensors(result, *(fixed[i] for i in tensors))[0]  # type: ignore[no-untyped-call]
-    return result.to(this.result).clone()
+    finished: Tensor = result.to(this.result).clone()
+    return finished

@@ -59,18 +59,24 @@ def run(task: Task, values: Sequence[Any]) -> tuple[Tensor, ...]:
     batched = [private.is_batched_gradient(tensor) for tensor in tensors]
     if any(batched) and torch.is_grad_enabled():
         # torch 2.13 silently drops the history that a custom Function gives to a batched gradient.
-        plain = [private.unbatched(t) if is_batched else t for t, is_batched in zip(tensors, batched, strict=True)]
+        plain = [
+            private.unbatched(t) if is_batched else t for t, is_batched in zip(tensors, batched, strict=True)
+        ]
         return tuple(map(private.batched, _run_batch(task, plain, [0 if b else None for b in batched])))
     results: tuple[Tensor, ...] = GradsmithPortable.apply(task, *tensors)  # type: ignore[no-untyped-call]
     return results
 
 
-def gradients(task: Task, backward: Backward, known: Mapping[Node, Any], inputs: Inputs) -> list[Tensor | None]:
+def gradients(
+    task: Task, backward: Backward, known: Mapping[Node, Any], inputs: Inputs
+) -> list[Tensor | None]:
     """Runs a backward so that it can itself be differentiated."""
 
     def run_stage(stage: Stage, values: list[Any]) -> list[Tensor]:
         results = run(replace(task, graph=stage.graph, result=task.compute), values)
-        return [r.sum_to_size(inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)]
+        return [
+            r.sum_to_size(inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)
+        ]
 
     return inputs.rounded(backward.run(dict(known), run_stage))
 
@@ -79,7 +85,9 @@ def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int |
     """To an elementwise graph a batch is just one more axis, in front of all that broadcast."""
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(tensors, batch_axes, strict=True))
     aligned = [
-        tensor if axis is None else tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
+        tensor
+        if axis is None
+        else tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.dim()))]
         for tensor, axis in zip(tensors, batch_axes, strict=True)
     ]
     return run(task, aligned)
@@ -108,13 +116,20 @@ class GradsmithPortable(torch.autograd.Function):
         given = next((dy for dy in dys if dy is not None), None)
         if given is None:
             return (None,) * (1 + len(task.graph.inputs))
-        known = {task.graph.inputs[i]: tensor for i, tensor in zip(ctx.plan.saved, ctx.saved_tensors, strict=True)}
-        known.update((node, torch.zeros_like(given) if dy is None else dy) for node, dy in zip(backward.dys, dys, strict=True))
+        known = {
+            task.graph.inputs[i]: tensor for i, tensor in zip(ctx.plan.saved, ctx.saved_tensors, strict=True)
+        }
+        known.update(
+            (node, torch.zeros_like(given) if dy is None else dy)
+            for node, dy in zip(backward.dys, dys, strict=True)
+        )
         return (None, *gradients(task, backward, known, ctx.inputs))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *directions: Tensor | None) -> tuple[Tensor, ...]:
-        moving = {position: direction for position, direction in enumerate(directions) if direction is not None}
+        moving = {
+            position: direction for position, direction in enumerate(directions) if direction is not None
+        }
         graph = tangents(ctx.task.graph, tuple(moving))
         return run(replace(ctx.task, graph=graph), [*ctx.saved_tensors, *moving.values()])
 

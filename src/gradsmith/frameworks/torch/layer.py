@@ -21,7 +21,7 @@ class Layer(nn.Module):
     # A pickle holds this name and the attributes `op` and `_axes`, so all three have to stay.
     __module__ = "gradsmith.torch"
 
-    def __init__(self, op: Op, /, **arguments: Any):
+    def __init__(self, op: Op[...], /, **arguments: Any):
         super().__init__()
         self.op = op
         self._axes: dict[str, int | None] = {}
@@ -50,7 +50,9 @@ class Layer(nn.Module):
     def _bound(self) -> list[str]:
         """The inputs that were bound at construction, or have been registered since."""
         inputs = self.op._definition.signature.inputs
-        return [name for name in inputs if name in self._axes or name in self._parameters or name in self._buffers]
+        return [
+            name for name in inputs if name in self._axes or name in self._parameters or name in self._buffers
+        ]
 
     def _aligned(self, name: str, data: list[Any]) -> Any:
         value, axis = getattr(self, name), self._axes.get(name)
@@ -62,11 +64,15 @@ class Layer(nn.Module):
                 return value
             return value.reshape((-1,) + (1,) * (data[0].dim() - 1 - axis if axis >= 0 else -1 - axis))
         widest = data[0].shape if len(data) == 1 else torch.broadcast_shapes(*(t.shape for t in data))  # type: ignore[no-untyped-call]
+        assert isinstance(value, Tensor)
         shape = layers.aligned_shape(self.op._definition, name, value.shape, axis, widest)
         return value if len(shape) == value.dim() else value.reshape(shape)
 
     def extra_repr(self) -> str:
-        names = [*self._bound(), *(name for name in self.op._definition.signature.options if name != layers.MODE)]
+        names = [
+            *self._bound(),
+            *(name for name in self.op._definition.signature.options if name != layers.MODE),
+        ]
         return ", ".join([self.op.__name__, *(f"{name}={self._shown(name)}" for name in names)])
 
     def _shown(self, name: str) -> str:
@@ -78,4 +84,6 @@ class Layer(nn.Module):
 
 
 def _tensor(state: State) -> Tensor:
-    return torch.tensor(state._value, dtype=DTYPES[state._dtype] if state._dtype else torch.get_default_dtype())
+    return torch.tensor(
+        state._value, dtype=DTYPES[state._dtype] if state._dtype else torch.get_default_dtype()
+    )

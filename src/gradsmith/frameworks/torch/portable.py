@@ -42,7 +42,9 @@ def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
-def evaluate(graph: Graph, values: Sequence[Any], compute: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def evaluate(
+    graph: Graph, values: Sequence[Any], compute: torch.dtype, device: torch.device
+) -> tuple[Tensor, ...]:
     """The outputs in the dtype `compute`. They are not broadcast, and may be the inputs themselves."""
     if "torch" not in graph.cache:
         graph.cache["torch"] = source.function(graph, DIALECT, {"torch": torch, "fmod": fmod}, ["number"])
@@ -59,8 +61,8 @@ def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     """`value` in `dtype`, rounded once."""
     if value.dtype != torch.float64 or dtype.itemsize != 2:
         return value.to(dtype)
-    # torch goes through float32, which can land on a tie between two halves. Cutting to 13 bits, with the last
-    # set if any was lost, keeps the side of the tie and passes through float32 unchanged.
+    # torch goes through float32, which can land on a tie between two halves. Cutting to 13 bits, with the
+    # last set if any was lost, keeps the side of the tie and passes through float32 unchanged.
     exact, lost = value.detach(), (1 << 40) - 1
     bits = exact.view(torch.int64)
     odd = ((bits | ((bits & lost) + lost)) & ~lost).view(torch.float64)

@@ -1,7 +1,7 @@
 """Every private API of torch that gradsmith uses.
 
-They only serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it, and
-every call takes the general path, which needs none.
+They only serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it,
+and every call takes the general path, which needs none.
 """
 
 import operator
@@ -48,12 +48,13 @@ def is_plain_mode() -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, whose work is all for `torch.func`."""
-    apply: Callable[..., Any] = function.apply if MISSING else super(torch.autograd.Function, function).apply
+    owner: Any = function if MISSING else super(torch.autograd.Function, function)
+    apply: Callable[..., Any] = owner.apply
     return apply
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
-    """A gradient from `is_grads_batched=True` or `vectorize=True`, with its hidden batch as the first axis."""
+    """A gradient from `is_grads_batched=True` or `vectorize=True`, with its hidden batch as axis 0."""
     return torch._remove_batch_dim(tensor, 1, 1, 0)
 
 

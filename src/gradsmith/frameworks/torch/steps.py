@@ -48,7 +48,11 @@ class Pass:
             return self._run_portable
         from gradsmith.frameworks.torch.launch import Launch
 
-        return Launch(self, values).run
+        try:
+            return Launch(self, values).run
+        except cpu.CannotLoad as error:
+            cpu.give_up(error)
+            return self._run_portable
 
     def _run_portable(self, values: Sequence[Any]) -> list[Tensor]:
         frame = self.frame

@@ -43,7 +43,9 @@ class Call(NamedTuple):
             # In logical order, so that a seed gives the same draws in every layout.
             template = torch.broadcast_tensors(*tensors)[0] if tensors else torch.empty(())  # type: ignore[no-untyped-call]
             values.append(
-                (draw or torch.rand_like)(template, dtype=self.compute, device=self.device, memory_format=torch.contiguous_format)
+                (draw or torch.rand_like)(
+                    template, dtype=self.compute, device=self.device, memory_format=torch.contiguous_format
+                )
             )
         return self._replace(values=tuple(values))
 
@@ -58,13 +60,17 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 def checked(program: Program, given: Sequence[Any]) -> Call:
     values = tuple(
-        value if isinstance(value, (Tensor, *_SYMBOLIC)) else operands.number(program, position, value, "torch")
+        value
+        if isinstance(value, (Tensor, *_SYMBOLIC))
+        else operands.number(program, position, value, "torch")
         for position, value in enumerate(given)
     )
     tensors = {position: value for position, value in enumerate(values) if isinstance(value, Tensor)}
     for position, tensor in tensors.items():
         if tensor.layout != torch.strided or tensor.is_nested:
-            kind, fix = ("nested", "to_padded_tensor") if tensor.is_nested else ("sparse or blocked", "to_dense")
+            kind, fix = (
+                ("nested", "to_padded_tensor") if tensor.is_nested else ("sparse or blocked", "to_dense")
+            )
             raise GradsmithError(
                 f"{operands.describe(program, position)} is a {kind} tensor ({tensor.layout}), and ops need "
                 f"dense ones.\nConvert it with `.{fix}()`."

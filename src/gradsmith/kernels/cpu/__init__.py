@@ -3,10 +3,28 @@
 import functools
 import importlib
 
+from gradsmith.errors import GradsmithError, warn
 
-@functools.cache
+_failures: list[str] = []
+
+
+class CannotLoad(GradsmithError):
+    """This machine cannot run the code that LLVM made for it."""
+
+
 def unavailable() -> str | None:
     """Why this machine cannot run kernels, if it cannot."""
+    return _failures[0] if _failures else _import_failure()
+
+
+def give_up(error: CannotLoad) -> None:
+    """Sends every later call to the portable path."""
+    _failures.append(f"a kernel could not be loaded ({str(error).splitlines()[0]})")
+    warn(f"Ops take the portable path from here on, which is slower. {error}")
+
+
+@functools.cache
+def _import_failure() -> str | None:
     try:
         importlib.import_module("llvmlite.binding").check_jit_execution()
         importlib.import_module("gradsmith.kernels.cpu.kernel")

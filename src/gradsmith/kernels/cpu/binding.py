@@ -35,7 +35,9 @@ def add_entry(run: Code, kinds: Sequence[Kind]) -> None:
     """Adds `entry(geometry, threads, *operands)`, which takes ints, and floats for numbers."""
     code = Code(run.function.module, run.target, "entry", 3)
     arguments = code.function.args[1]
-    geometry, threads = (code.call(python_api("PyLong_AsVoidPtr"), I64, code.word(arguments, i)) for i in range(2))
+    geometry, threads = (
+        code.call(python_api("PyLong_AsVoidPtr"), I64, code.word(arguments, i)) for i in range(2)
+    )
     operands = code.buffer(len(kinds))
     for slot, kind in enumerate(kinds):
         unbox, result = ("PyFloat_AsDouble", F64) if kind is Kind.NUMBER else ("PyLong_AsVoidPtr", I64)

@@ -108,7 +108,9 @@ class Code:
 
     def first_lanes(self, count: Scalar, lanes: int) -> Vec:
         """The mask of the lanes below `count`."""
-        return self.integers(range(lanes)) < self.splat(self.builder.trunc(self.smaller(count, lanes), I32), lanes)
+        return self.integers(range(lanes)) < self.splat(
+            self.builder.trunc(self.smaller(count, lanes), I32), lanes
+        )
 
     def call(self, address: Scalar, result: ir.Type, *arguments: Scalar) -> Scalar:
         """Calls the C function at an address. Going by address leaves the linker no symbol to miss."""

@@ -34,7 +34,10 @@ INSTRUCTIONS: dict[str, Callable[..., Vec]] = {
 _COSTS = {
     **dict.fromkeys(FUNCTIONS, 25),
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), 1),
-    **{"div": 4, "sqrt": 4, "pow": 100, "fmod": 50},
+    "div": 4,
+    "sqrt": 4,
+    "pow": 100,
+    "fmod": 50,
 }
 
 

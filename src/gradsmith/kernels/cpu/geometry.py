@@ -56,7 +56,13 @@ def word_of(slot: int, field: Field) -> int:
 
 class Geometry:
     def __init__(
-        self, size: int, inputs: Sequence[Access], outputs: Sequence[Access], compute: str, cost: int, pool: Pool | None
+        self,
+        size: int,
+        inputs: Sequence[Access],
+        outputs: Sequence[Access],
+        compute: str,
+        cost: int,
+        pool: Pool | None,
     ):
         words: list[int] = []
         shared = part = 0
@@ -65,10 +71,14 @@ class Geometry:
             period = cycle * -(-_SHORTEST_TILE // cycle)
             words += [access.channels, access.inner, period, shared, part]
             if slot < len(inputs):
-                shared += _padded((period + MAX_LANES) * ITEM_SIZE[compute]) if access.kind is Kind.TILED else 0
+                shared += (
+                    _padded((period + MAX_LANES) * ITEM_SIZE[compute]) if access.kind is Kind.TILED else 0
+                )
             elif access.kind not in (Kind.FULL, Kind.BITS):
                 shared += _padded(8 * access.channels)
-                part += _padded(8 * (period + MAX_LANES if access.kind is Kind.TILED else SUM_LANES * access.channels))
+                part += _padded(
+                    8 * (period + MAX_LANES if access.kind is Kind.TILED else SUM_LANES * access.channels)
+                )
         worth = size * (cost + _MEMORY_COST) // _WORK_PER_THREAD
         # Partial sums may take as much memory as a float32 result, and no more.
         self.most_parts = max(1, min(worth, 4 * size // max(part, 1))) if pool else 1

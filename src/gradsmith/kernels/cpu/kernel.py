@@ -36,7 +36,12 @@ def is_too_large(graph: Graph) -> bool:
 
 
 def prepare(
-    graph: Graph, compute: str, size: int, inputs: Sequence[Access], outputs: Sequence[Access], pool: Pool | None
+    graph: Graph,
+    compute: str,
+    size: int,
+    inputs: Sequence[Access],
+    outputs: Sequence[Access],
+    pool: Pool | None,
 ) -> tuple[Kernel, Geometry]:
     """The kernel for these operands of a result that is not empty, and the geometry to call it with."""
     signature = Signature(compute, tuple((access.kind, access.dtype) for access in (*inputs, *outputs)))

@@ -70,7 +70,9 @@ class Loops:
         singles = {node: operand.single for node, operand in inputs.items() if operand.kind in _SINGLE}
         fixed = [node for node in walk(graph.outputs) if node.op != "const" and node.leaves <= singles.keys()]
         once = emit(code, fixed, singles, element, 1)
-        given: dict[Node, Callable[[], Vec]] = {node: partial(code.spread, once[node], lanes) for node in fixed}
+        given: dict[Node, Callable[[], Vec]] = {
+            node: partial(code.spread, once[node], lanes) for node in fixed
+        }
 
         readers = {node: STREAMS[one.kind](one, span) for node, one in inputs.items() if node not in singles}
         writers = [STREAMS[operand.kind](operand, span) for operand in operands[len(inputs) :]]
@@ -97,7 +99,15 @@ class Loops:
         length = code.mul(code.add(code.div(code.div(code.sub(end, 1), parts), MAX_LANES), 1), MAX_LANES)
         with code.loop(number, parts, team) as part:
             start = code.mul(part, length)
-            code.invoke(self._sweep, geometry, addresses, scratch, part, start, code.smaller(code.add(start, length), end))
+            code.invoke(
+                self._sweep,
+                geometry,
+                addresses,
+                scratch,
+                part,
+                start,
+                code.smaller(code.add(start, length), end),
+            )
         code.finish()
         return code
 
@@ -107,9 +117,17 @@ class Loops:
         parts = code.smaller(threads, code.word(geometry, Header.MOST_PARTS))
         arity = len(self._graph.inputs)
         tiled = [slot for slot, (kind, _) in enumerate(self._signature.slots[:arity]) if kind is Kind.TILED]
-        summed = [slot for slot, (kind, _) in enumerate(self._signature.slots) if slot >= arity and kind not in _DENSE]
+        summed = [
+            slot
+            for slot, (kind, _) in enumerate(self._signature.slots)
+            if slot >= arity and kind not in _DENSE
+        ]
         memory = self._allocate(code, geometry, parts) if tiled or summed else None
-        scratch = 0 if memory is None else code.mul(code.div(code.add(memory, CACHE_LINE - 1), CACHE_LINE), CACHE_LINE)
+        scratch = (
+            0
+            if memory is None
+            else code.mul(code.div(code.add(memory, CACHE_LINE - 1), CACHE_LINE), CACHE_LINE)
+        )
         operands = self._operands(code, geometry, addresses, scratch)
 
         for slot in tiled:
@@ -120,9 +138,16 @@ class Loops:
                 job = code.buffer(4)
                 for index, value in enumerate((geometry, addresses, scratch, parts)):
                     code.set_word(job, index, value)
-                # The whole team, even for fewer parts: OpenMP ends and restarts threads when its size changes.
+                # The whole team, even for fewer parts: OpenMP restarts threads when its size changes.
                 team = code.builder.trunc(threads, I32)
-                code.call(code.word(geometry, Header.PARALLEL), ir.VoidType(), self._worker.function, job, team, I32(0))
+                code.call(
+                    code.word(geometry, Header.PARALLEL),
+                    ir.VoidType(),
+                    self._worker.function,
+                    job,
+                    team,
+                    I32(0),
+                )
             with serial:
                 code.invoke(self._sweep, geometry, addresses, scratch, 0, 0, end)
         with code.builder.if_then(code.test(end, "<", code.word(geometry, Header.SIZE))):
@@ -135,14 +160,16 @@ class Loops:
         return code
 
     def _allocate(self, code: Code, geometry: Scalar, parts: Scalar) -> Scalar:
-        size = code.add(code.word(geometry, Header.SHARED_BYTES), code.mul(parts, code.word(geometry, Header.PART_BYTES)))
+        size = code.add(
+            code.word(geometry, Header.SHARED_BYTES), code.mul(parts, code.word(geometry, Header.PART_BYTES))
+        )
         memory = code.call(python_api("PyMem_RawCalloc"), I64, code.add(size, CACHE_LINE), 1)
         with code.builder.if_then(code.test(memory, "==", 0), likely=False):
             code.finish(1)
         return memory
 
     def _tail(self, code: Code, operands: list[Operand], start: Scalar) -> None:
-        """Runs the last, partial vector on padded copies. The same loop serves, and stays inside every buffer."""
+        """Runs the last, partial vector on padded copies, so that the same loop stays inside every buffer."""
         geometry, scratch = operands[0].geometry, operands[0].scratch
         size = code.word(geometry, Header.SIZE)
         left = code.sub(size, start)

@@ -43,11 +43,15 @@ class Operand(NamedTuple):
         return code.add(own, self.field(Field.PART_OFFSET))
 
     def load(self, address: Scalar, index: Scalar, lanes: int) -> Vec:
-        raw = self.code.load_vector(self.code.element(address, index, ITEM_SIZE[self.dtype]), STORAGE[self.dtype], lanes)
+        raw = self.code.load_vector(
+            self.code.element(address, index, ITEM_SIZE[self.dtype]), STORAGE[self.dtype], lanes
+        )
         return widen(raw, self.dtype, self.compute)
 
     def store(self, address: Scalar, index: Scalar, value: Vec) -> None:
-        self.code.store(self.code.element(address, index, ITEM_SIZE[self.dtype]), narrow(value, self.dtype).value)
+        self.code.store(
+            self.code.element(address, index, ITEM_SIZE[self.dtype]), narrow(value, self.dtype).value
+        )
 
     def single(self) -> Vec:
         """A number or a scalar, in one lane."""
@@ -126,7 +130,10 @@ class Runs:
         channel, following, left = self._step()
         whole, before = self._splat(channel), code.builder.block
         with code.builder.if_then(code.test(left, "<", lanes)):
-            mixed, mixing = code.first_lanes(left, lanes).select(whole, self._splat(following)), code.builder.block
+            mixed, mixing = (
+                code.first_lanes(left, lanes).select(whole, self._splat(following)),
+                code.builder.block,
+            )
         value = code.builder.phi(whole.value.type)
         value.add_incoming(whole.value, before)
         value.add_incoming(mixed.value, mixing)
@@ -149,7 +156,9 @@ class Runs:
         while value.lanes > SUM_LANES:
             half = value.lanes // 2
             low, high = (
-                code.vector(code.builder.shuffle_vector(value.value, value.value, code.integers(lanes, I32).value))
+                code.vector(
+                    code.builder.shuffle_vector(value.value, value.value, code.integers(lanes, I32).value)
+                )
                 for lanes in (range(half), range(half, 2 * half))
             )
             value = low + high

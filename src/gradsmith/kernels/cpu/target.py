@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from gradsmith.errors import GradsmithError
+from gradsmith.kernels.cpu import CannotLoad
 
 _compiling = threading.RLock()
 
@@ -74,12 +74,11 @@ def load(module: ir.Module, target: Target) -> Loaded:
     code = emit_object(module, target)
     if missing := undefined_symbols(code):
         # The linker would accept these in silence, and the first call would crash.
-        raise GradsmithError(
+        raise CannotLoad(
             f"A kernel for {target.cpu} ({target.triple}) needs outside symbols: "
             f"{', '.join(sorted(missing))}.\nSet GRADSMITH_KERNELS=0 to run without kernels."
         )
     with _compiling:
-        llvm.check_jit_execution()
         empty = llvm.parse_assembly("")
         empty.triple = target.triple
         # llvmlite's memory manager keeps code and constants in one block, as the small code model needs.
@@ -98,7 +97,7 @@ def undefined_symbols(object_bytes: bytes) -> set[str]:
         return set(_undefined_in_macho(object_bytes))
     if object_bytes.startswith((b"\x64\x86", b"\x64\xaa")):
         return set(_undefined_in_coff(object_bytes)) - {"_fltused"}  # A marker that no code refers to.
-    raise GradsmithError(
+    raise CannotLoad(
         "Kernels need a 64-bit little-endian ELF, Mach-O or COFF platform.\n"
         "Set GRADSMITH_KERNELS=0 to run without them."
     )

@@ -1,0 +1,41 @@
+# Every target makes the environments that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint test-main test-mxnet demo bench clean
+
+test: lint test-main test-mxnet
+
+lint: .venv/main.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# Test processes share the cores, so idle OpenMP threads must sleep rather than spin.
+test-main: .venv/main.done .venv-mxnet/mxnet.done
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
+
+test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
+	OMP_WAIT_POLICY=PASSIVE .venv-mxnet/bin/pytest -q -n 2 --dist loadfile --frameworks numpy,mxnet
+
+demo: .venv/demo.done
+	$(BIN)/python examples/binary_digits.py
+
+bench: .venv/main.done
+	$(BIN)/python -m benchmarks.ops
+
+.venv/%.done: requirements/%.txt requirements/common.txt pyproject.toml
+	$(install)
+
+.venv-mxnet/%.done: requirements/%.txt requirements/common.txt pyproject.toml
+	$(install)
+
+define install
+test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $< -e .
+touch $@
+endef
+
+clean:
+	rm -rf .venv .venv-* build dist

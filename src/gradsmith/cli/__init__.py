@@ -1,0 +1,31 @@
+"""The `gradsmith` command. Each subcommand is the function `command` of the module of its name."""
+
+import importlib
+
+import typer
+
+from gradsmith.errors import GradsmithError
+from gradsmith.tools import terminal
+
+COMMANDS = ("check",)
+_BAD_INPUT = 2
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def gradsmith() -> None:
+        """Audit, show and port differentiable operators. Exit 1 means an error finding, and 2 bad input."""
+
+    for name in COMMANDS:
+        app.command(name)(importlib.import_module(f"gradsmith.cli.{name}").command)
+    return app
+
+
+def main() -> None:
+    try:
+        _app()(prog_name="gradsmith")
+    except GradsmithError as error:
+        typer.echo(f"error: {terminal.text(str(error)).plain}", err=True)
+        raise SystemExit(_BAD_INPUT) from None

@@ -1,0 +1,1 @@
+"""JAX: its imports and its quirks stay inside this folder."""

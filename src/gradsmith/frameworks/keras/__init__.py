@@ -1,0 +1,1 @@
+"""Keras: its imports and its quirks stay inside this folder."""

@@ -1,0 +1,1 @@
+"""MindSpore: its imports and its quirks stay inside this folder."""

@@ -1,0 +1,1 @@
+"""MXNet: its imports and its quirks stay inside this folder."""

@@ -1,0 +1,1 @@
+"""TensorFlow: its imports and its quirks stay inside this folder."""

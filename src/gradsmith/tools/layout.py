@@ -1,0 +1,34 @@
+"""What a report shows, as plain text that the terminal and the page each escape in their own way."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from markupsafe import Markup
+
+if TYPE_CHECKING:
+    from gradsmith.tools.report import Finding
+
+
+class Table(NamedTuple):
+    """The first `text_columns` columns hold words, and the rest figures."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    in_terminal: bool = True
+
+
+class Figure(NamedTuple):
+    """Only the page shows figures. Make `markup` with `page.render`, which escapes."""
+
+    title: str
+    markup: Markup
+
+
+class Layout(NamedTuple):
+    title: str
+    summary: str
+    findings: Sequence["Finding"]
+    figures: Sequence[Figure]
+    tables: Sequence[Table]

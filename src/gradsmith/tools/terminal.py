@@ -1,0 +1,53 @@
+"""A report in the terminal. Every string goes through `text`, so that none is read as markup."""
+
+import io
+import re
+import shutil
+
+import rich.box
+import rich.table
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from gradsmith.tools.layout import Layout, Table
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def text(words: str, style: str = "") -> Text:
+    """`words` as they stand, with control characters spelled out."""
+    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], words), style, overflow="fold")
+
+
+def renderable(layout: Layout) -> RenderableType:
+    parts: list[RenderableType] = [text(f"{layout.title}: {layout.summary}", "bold")]
+    for finding in layout.findings:
+        heading = text(f"{finding.severity} {finding.code}", _STYLES[finding.severity])
+        lines = [finding.message, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+        parts += [Text(), Text.assemble(heading, "  ", text(finding.where), overflow="fold")]
+        parts.append(Padding(text("\n".join(lines)), (0, 0, 0, 2), expand=False))
+    for table in layout.tables:
+        if table.in_terminal and table.rows:
+            parts += [Text(), text(table.title, "bold"), grid(table)]
+    return Group(*parts)
+
+
+def grid(table: Table) -> rich.table.Table:
+    result = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for index, name in enumerate(table.columns):
+        result.add_column(
+            text(name), justify="left" if index < table.text_columns else "right", overflow="fold"
+        )
+    for row in table.rows:
+        result.add_row(*map(text, row))
+    return result
+
+
+def plain(content: RenderableType) -> str:
+    """Without colour, at the terminal's width."""
+    written = io.StringIO()
+    width = shutil.get_terminal_size((100, 24)).columns
+    Console(file=written, width=width, color_system=None, force_jupyter=False).print(content)
+    return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
