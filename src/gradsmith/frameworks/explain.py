@@ -36,7 +36,7 @@ def explain(
     path: str,
 ) -> str:
     """`shapes` and `sizes`, in bytes, are those of each operand, noise included. A number's size is 0."""
-    names = Names(LANGUAGE.reserved)
+    names = Names()
     backward = plan.backward
     leaves = (
         *program.graph.inputs,

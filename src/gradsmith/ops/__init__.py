@@ -1,8 +1,95 @@
 """The catalogue: ready-made ops, written in the same language as yours."""
 
+from gradsmith.ops.activations import (
+    dynamic_tanh,
+    geglu,
+    gelu,
+    hard_swish,
+    mish,
+    selu,
+    silu,
+    snake,
+    squared_relu,
+    swiglu,
+)
+from gradsmith.ops.compression import gaussian_likelihood, upper_bound
 from gradsmith.ops.founding import elu, leaky_relu, lower_bound, prelu, rbf, rrelu, sign_ste
+from gradsmith.ops.quantisers import (
+    approx_sign,
+    ceil_ste,
+    clip_ste,
+    dorefa,
+    fake_quantize,
+    floor_ste,
+    lsq,
+    pact,
+    qrelu,
+    round_ste,
+    stochastic_round,
+    swish_sign,
+    ternary_ste,
+    trunc_ste,
+)
+from gradsmith.ops.shapers import clip_grad, reverse_grad, scale_grad
+from gradsmith.ops.spikes import (
+    spike_atan,
+    spike_erf,
+    spike_exp,
+    spike_fast_sigmoid,
+    spike_rect,
+    spike_sigmoid,
+    spike_softsign,
+    spike_ste,
+    spike_triangle,
+)
 
-__all__ = ["elu", "leaky_relu", "lower_bound", "prelu", "rbf", "rrelu", "sign_ste"]
+__all__ = [
+    "approx_sign",
+    "ceil_ste",
+    "clip_grad",
+    "clip_ste",
+    "dorefa",
+    "dynamic_tanh",
+    "elu",
+    "fake_quantize",
+    "floor_ste",
+    "gaussian_likelihood",
+    "geglu",
+    "gelu",
+    "hard_swish",
+    "leaky_relu",
+    "lower_bound",
+    "lsq",
+    "mish",
+    "pact",
+    "prelu",
+    "qrelu",
+    "rbf",
+    "reverse_grad",
+    "round_ste",
+    "rrelu",
+    "scale_grad",
+    "selu",
+    "sign_ste",
+    "silu",
+    "snake",
+    "spike_atan",
+    "spike_erf",
+    "spike_exp",
+    "spike_fast_sigmoid",
+    "spike_rect",
+    "spike_sigmoid",
+    "spike_softsign",
+    "spike_ste",
+    "spike_triangle",
+    "squared_relu",
+    "stochastic_round",
+    "swiglu",
+    "swish_sign",
+    "ternary_ste",
+    "trunc_ste",
+    "upper_bound",
+]
 
 # Pickles name an op by its module, and only this one is public.
 for _name in __all__:
