@@ -31,6 +31,8 @@ class Backend:
     # Abilities, for `pytest.mark.needs`.
     layers = True
     second_order = True
+    # Each path of each framework runs the whole catalogue in at least one mode.
+    catalogue = True
     # A call raises our errors as they are, and `vjp` and `explain` take the tensors of `tensor`.
     eager = True
     # No compiler fuses a multiplication into an addition, or reorders arithmetic.

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
-from gradsmith.language.dispatch import runner
+from gradsmith.language.dispatch import load, runner
 
 Parameters = ParamSpec("Parameters")
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
@@ -21,6 +21,8 @@ class _Unpicklable(GradsmithError, pickle.PicklingError):
 class Op(Generic[Parameters]):
     """An elementwise operator with its gradient. Call it with tensors of any supported framework."""
 
+    # Keras files hold this name.
+    __module__ = "gradsmith"
     __name__: str
     __qualname__: str
 
@@ -60,6 +62,11 @@ class Op(Generic[Parameters]):
         """Both formulas, what is saved for backward, and which path this call takes and why."""
         text: str = runner(inputs, options).explain(self._definition, inputs, options)
         return text
+
+    def get_config(self) -> dict[str, str]:
+        """Keras calls this to save an op that is an `activation=`."""
+        config: dict[str, str] = load("keras", "saving").op_config(self)
+        return config
 
     def __repr__(self) -> str:
         return f"<gradsmith op {self.__name__}({self._definition.signature})>"

@@ -22,7 +22,7 @@ def trace(function: Function, rule: Function | None, signature: Signature, fixed
     options = tuple(leaf(name) for name, value in zip(signature.options, fixed, strict=True) if value is None)
     scope = Scope(signature.name, inputs)
     with _tracing(scope, function, f"`{signature.name}`"):
-        result = function(*map(TracedValue, inputs), **_options(signature, fixed, options))
+        result = _run(function, inputs, signature, _options(signature, fixed, options))
         if isinstance(result, tuple | list):
             raise Misuse("returns a tuple", "An op returns one tensor, so write one op for each result.")
         if result is None:
@@ -36,7 +36,7 @@ def _trace_rule(function: Function, rule: Function, signature: Signature, fixed:
     dy = leaf("dy")
     scope = Scope(op.name, (dy, *op.inputs), function, op.noise)
     with _tracing(scope, rule, f"The rule of `{op.name}`"):
-        result = rule(*map(TracedValue, (dy, *op.inputs)), **_options(signature, fixed, op.options))
+        result = _run(rule, (dy, *op.inputs), signature, _options(signature, fixed, op.options))
         results = result if isinstance(result, tuple | list) else (result,)
         if len(results) != len(op.inputs):
             raise Misuse(
@@ -46,6 +46,16 @@ def _trace_rule(function: Function, rule: Function, signature: Signature, fixed:
             )
         gradients = tuple(None if gradient is None else float_node(gradient) for gradient in results)
     return Rule(dy, (*op.inputs, *op.options, *(noise.leaf for noise in scope.noise)), gradients)
+
+
+def _run(function: Function, inputs: Sequence[Node], signature: Signature, options: dict[str, Any]) -> Any:
+    try:
+        return function(*map(TracedValue, inputs), **options)
+    except TypeError as error:
+        for name, value in options.items():
+            if isinstance(value, str | None) and f"'{type(value).__name__}'" in str(error):
+                raise Misuse(f"computes with `{name}={value!r}`", f"Pass a number as `{name}`.") from error
+        raise
 
 
 def _options(signature: Signature, fixed: Fixed, leaves: Sequence[Node]) -> dict[str, Any]:

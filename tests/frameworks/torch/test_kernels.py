@@ -1,0 +1,240 @@
+"""The fused CPU kernels on torch tensors. `only("kernels")` fails a test whose op goes portable."""
+
+import ctypes
+import itertools
+import mmap
+
+import mpmath
+import numpy as np
+import pytest
+import torch
+
+import gradsmith as gs
+from gradsmith.frameworks.torch import launch, threads
+from gradsmith.kernels import cpu
+from gradsmith.kernels.cpu import kernel, target
+from tests.conformance.backends.torch import only
+from tests.processes import run_python
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def fresh_prelu():
+    """An op for which nothing has been compiled."""
+    return gs.op(lambda x, weight, *, gain=1.0: gain * gs.where(x > 0, x, weight * x))
+
+
+def check_prelu(op, x, weight, dy):
+    """With small integers, for which every sum is exact in any order."""
+    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    y = op(x, weight)
+    actual = (y, *torch.autograd.grad(y, (x, weight), dy))
+    wide_x, wide_weight = (tensor.detach().double().requires_grad_() for tensor in (x, weight))
+    wide = torch.where(wide_x > 0, wide_x, wide_weight * wide_x)
+    expected = (wide, *torch.autograd.grad(wide, (wide_x, wide_weight), dy.double()))
+    for one, other in zip(actual, expected, strict=True):
+        assert torch.equal(one, other.to(one.dtype))
+    return actual
+
+
+def integers(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Grows by one for each kernel that is compiled."""
+    modules, load = [], target.load
+    monkeypatch.setattr(
+        target, "load", lambda module, machine: modules.append(module) or load(module, machine)
+    )
+    return modules
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_usual_layouts_need_no_copy_and_no_separate_sum(dtype, layout, monkeypatch):
+    monkeypatch.setattr(launch, "_fixed", lambda *args: pytest.fail("a copy or a sum outside the kernel"))
+    for shape in ((3, 5, 7, 9), (16, 48, 12, 11)):
+        x = integers(*shape, dtype=dtype).contiguous(memory_format=layout)
+        per_axis = [[size if i == axis else 1 for i, size in enumerate(shape)] for axis in range(4)]
+        for weight, dy in itertools.product(
+            [(), *per_axis], (x.flip(0), torch.ones((), dtype=dtype).expand(shape))
+        ):
+            with only("kernels"):
+                y, dx, _ = check_prelu(gs.ops.prelu, x, integers(*weight), dy)
+            assert y.stride() == dx.stride() == x.stride()
+
+
+def test_other_layouts_give_the_same_answer():
+    x = integers(6, 8, 10, 12)
+    for view in (x[::2], x[..., 1::3], x.transpose(0, 3), x[:, :1].expand(6, 8, 10, 12), x[1:, 1:, 1:, 1:]):
+        a, _, c, d = view.shape
+        for weight in ((a, 1, 1, d), (c, d), (a, 1, c, 1), tuple(view.shape)):
+            with only("kernels"):
+                check_prelu(
+                    gs.ops.prelu, view, integers(*weight), integers(*view.shape[::-1]).permute(3, 2, 1, 0)
+                )
+
+
+def test_options_and_shapes_compile_nothing(compiled):
+    op = fresh_prelu()
+    for step, size in enumerate((40, 33, 1000, 100_000)):
+        x = torch.ones(size, requires_grad=True)
+        op(x, 0.1 * step + 0.1, gain=step).sum().backward()
+        assert x.grad[-1] == step
+        assert len(compiled) == 2
+
+
+def test_config_switches_kernels_off_inside_its_block(compiled):
+    op, x = fresh_prelu(), torch.ones(4)
+    with gs.config(kernels=False):
+        op(x, 1.0)
+        assert "portable, because kernels are switched off" in op.explain(x, 1.0)
+    assert compiled == []
+    assert "fused CPU kernels" in op.explain(x, 1.0)
+    op(x, 1.0)
+    assert len(compiled) == 1
+
+
+def test_without_kernels_or_llvmlite_the_answer_is_the_same():
+    code = """
+        import sys
+        if sys.argv[1] == "missing":
+            sys.modules["llvmlite"] = None
+        import torch, gradsmith as gs
+        x = torch.tensor([-2, 0.5], requires_grad=True)
+        gs.ops.sign_ste(x).sum().backward()
+        print(x.grad.tolist(), gs.ops.sign_ste.explain(x).splitlines()[-1].strip())
+        """
+    assert run_python(code, "missing").startswith("[0.0, 1.0] portable, because llvmlite cannot be used")
+    assert run_python(code, "off", env={"GRADSMITH_KERNELS": "0"}).startswith(
+        "[0.0, 1.0] portable, because kernels"
+    )
+
+
+def test_a_kernel_that_cannot_be_loaded_warns_once_and_goes_portable(monkeypatch):
+    monkeypatch.setattr(cpu, "_failures", [])
+    monkeypatch.setattr(target, "undefined_symbols", lambda code: {"roundevenf"})
+    with pytest.warns(UserWarning, match="portable path.*roundevenf") as caught:
+        check_prelu(fresh_prelu(), integers(40), integers(1), integers(40))
+    assert len(caught) == 1
+
+
+def test_a_long_op_goes_portable():
+    @gs.op
+    def long(x):
+        for _ in range(kernel.COST_LIMIT // 20):
+            x = gs.sin(x)
+        return x
+
+    assert "too long for a kernel" in long.explain(torch.zeros(3))
+    assert long(torch.zeros(3)).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7])
+def test_any_number_of_threads_gives_the_same_answer(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        for shape, weight in (((200_003,), ()), ((67, 31, 101), (31, 1)), ((6001, 37), (37,))):
+            with only("kernels"):
+                check_prelu(gs.ops.prelu, integers(*shape), integers(*weight), integers(*shape).flip(0))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_kernels_use_the_pool_of_torch_or_say_that_they_run_serially(monkeypatch):
+    op, x = fresh_prelu(), integers(200_003)
+    assert "on torch's thread pool" in op.explain(x, x)
+    monkeypatch.setattr(threads, "pool", lambda: None)
+    assert "run serially" in op.explain(x, x)
+    with only("kernels"):
+        check_prelu(op, x, integers(), x)
+
+
+def test_sums_are_repeatable_and_at_least_as_accurate_as_torchs():
+    x = torch.rand(1 << 22, generator=torch.Generator().manual_seed(0))
+    scale = torch.ones((), requires_grad=True)
+    with only("kernels"):
+        y = gs.op(lambda x, scale: x * scale)(x, scale).sum()
+        sums = {torch.autograd.grad(y, scale, retain_graph=True)[0].item() for _ in range(5)}
+    exact = x.double().sum().item()
+    assert len(sums) == 1
+    assert abs(sums.pop() - exact) <= abs(x.sum().item() - exact)
+
+
+def fenced(shape, strides, dtype, at_end):
+    """A dense tensor that starts or ends at a page that faults when it is touched."""
+    size, page = int(np.prod(shape)) * dtype.itemsize, mmap.PAGESIZE
+    length = -(-size // page) * page
+    memory = mmap.mmap(-1, length + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + page + length):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), page, 0) == 0
+    offset = page + (length - size) * at_end
+    flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
+    return torch.empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, shape, strides)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_kernels_stay_inside_every_buffer(dtype, at_end, monkeypatch):
+    def inside(tensor):
+        return fenced(tensor.shape, tensor.stride(), tensor.dtype, at_end).copy_(tensor)
+
+    monkeypatch.setattr(launch, "empty_on_cpu", lambda *layout: fenced(*layout, at_end))
+    shapes = [(1, size) for size in (1, 7, 8, 9, 15, 17, 31, 32, 33, 65)] + [(3, 33), (5, 3), (3, 40_001)]
+    for shape in shapes:
+        x = inside(integers(*shape, dtype=dtype))
+        with only("kernels"):
+            for weight in ((), (shape[0], 1), shape[1:]):
+                check_prelu(gs.ops.prelu, x, inside(integers(*weight, dtype=dtype)), x)
+            (dx,) = torch.autograd.grad(gs.ops.sign_ste(x.requires_grad_()), x, x.detach())
+        assert torch.equal(dx, torch.where(x.abs() <= 1, x, 0))
+
+
+def test_a_freed_storage_is_refused():
+    x = torch.ones(100, requires_grad=True) * 2
+    y = gs.ops.rbf(x)
+    x.untyped_storage().resize_(8)
+    for run in (y.sum().backward, lambda: gs.ops.rbf(x)):
+        with pytest.raises(gs.GradsmithError, match="larger than its storage"):
+            run()
+
+
+@pytest.mark.parametrize("op", [gs.ops.sign_ste, gs.ops.rbf])
+def test_a_hook_that_shortens_a_saved_tensor_is_refused(op):
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor[:2].clone(), lambda tensor: tensor):
+        y = op(torch.ones(100, requires_grad=True))
+    with pytest.raises(gs.GradsmithError, match="hook must keep shapes"):
+        y.sum().backward()
+
+
+def test_a_negated_view_is_read_as_negated():
+    assert gs.ops.sign_ste(torch.tensor([1j, -1j]).conj().imag).tolist() == [-1, 1]
+
+
+# The basic functions have their own tests beside the kernels' maths.
+COMPOSITES = {
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
+    "softplus": lambda x: mpmath.log1p(mpmath.exp(x)),
+}
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(np.float32, 4), (np.float64, 8)])
+@pytest.mark.parametrize("name", COMPOSITES)
+def test_composite_functions_are_within_a_few_ulp(name, dtype, limit):
+    random, info = np.random.default_rng(0), np.finfo(dtype)
+    anywhere = np.exp2(random.uniform(info.minexp - info.nmant, info.maxexp - 1, 500)) * random.choice(
+        [-1, 1], 500
+    )
+    x = np.concatenate([anywhere, random.uniform(-20, 20, 1500), random.uniform(0.75 * info.minexp, 0, 500)])
+    x = (abs(x) if name == "rsqrt" else x).astype(dtype)
+    with only("kernels"):
+        y = gs.op(lambda x: getattr(gs, name)(x))(torch.from_numpy(x)).tolist()
+    with mpmath.workprec(120):
+        exact = [COMPOSITES[name](mpmath.mpf(point)) for point in x.tolist()]
+        errors = [abs(a - b) / float(np.spacing(dtype(float(b)))) for a, b in zip(y, exact, strict=True)]
+    assert max(errors) <= limit

@@ -1,0 +1,231 @@
+"""What the language lacks gets an error that names the op, the place, the cause and the fix."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import gradsmith as gs
+from gradsmith.compiler.formula import SIZE_LIMIT
+
+ARRAY, TENSOR = np.ones(3), torch.ones(3)
+
+
+def assign(x):
+    x[x > 0] = 1
+    return x
+
+
+MISUSES = {
+    "if": (lambda x: x if x > 0 else 0, "Python's `if`", "gs.where"),
+    "and": (lambda x: x > 0 and x < 1, "`and`", r"\(0 < x\) & \(x < 1\)"),
+    "not": (lambda x: not x, "`not`", "~a"),
+    "max": (lambda x: max(x, 0), r"`max\(\)`", "gs.maximum"),
+    "chained comparison": (lambda x: 0 < x < 1, "chained comparison", "&"),
+    "torch.exp": (lambda x: torch.exp(x), "`torch.exp`", "`gs.exp`"),
+    "torch.clamp": (lambda x: torch.clamp(x, 0, 1), "`torch.clamp`", "`gs.clip`"),
+    "np.exp": (lambda x: np.exp(x), "`np.exp`", "`gs.exp`"),
+    "np.where": (lambda x: np.where(x > 0, x, 0), "`np.where`", "`gs.where`"),
+    "math.exp": (lambda x: math.exp(x), "`math.exp`", "`gs.exp`"),
+    "method": (lambda x: x.exp(), r"`\.exp`", "`gs.exp`"),
+    "captured tensor": (lambda x: x * TENSOR, "captured from outside", "another input"),
+    "captured tensor first": (lambda x: TENSOR * x, "captured from outside", "another input"),
+    "captured array first": (lambda x: ARRAY * x, "captured from outside", "another input"),
+    "captured in a function": (lambda x: gs.maximum(x, TENSOR), "captured from outside", "another input"),
+    "captured in a nested op": (lambda x: gs.ops.prelu(x, TENSOR), "captured from outside", "another input"),
+    "indexing": (lambda x: x[0], "indexes", "outside the op"),
+    "assignment": (assign, "assigns", "gs.where"),
+    "x.sum()": (lambda x: x.sum(), r"`\.sum`", "reduce outside the op"),
+    "sum(x)": (lambda x: sum(x), "reduction", "reduce outside the op"),
+    "np.mean": (lambda x: np.mean(x), "`np.mean`", "reduce outside the op"),
+    "torch.sum": (lambda x: torch.sum(x), "`torch.sum`", "reduce outside the op"),
+    "shape": (lambda x: x.shape, r"`\.shape`", "no shape"),
+    "tuple": (lambda x: (x, x), "returns a tuple", "one op for each"),
+    "None": (lambda x: None, "returns None", "`return`"),
+    "complex": (lambda x: x * 1j, "`complex`", "real numbers"),
+    "round()": (lambda x: round(x), "outside gradsmith's language", "gradsmith's own functions"),
+    "xor": (lambda x: (x > 0) ^ (x > 1), "outside gradsmith's language", "gradsmith's own functions"),
+    "per-element option": (
+        lambda x: gs.ops.leaky_relu(x, slope=x),
+        "differs per element",
+        "positional input",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MISUSES)
+def test_misuse_in_an_op(name):
+    function, cause, fix = MISUSES[name]
+
+    @gs.op
+    def mine(x):
+        return function(x)
+
+    with pytest.raises(
+        gs.GradsmithError, match=rf"^`mine` .*{cause}.*\(test_misuse.py, line \d+\).*\n.*{fix}"
+    ):
+        mine(TENSOR)
+
+
+def test_the_error_gives_the_very_line():
+    @gs.op
+    def mine(x):
+        y = x + 1
+        return y if y else x
+
+    with pytest.raises(gs.GradsmithError, match=rf"line {mine.__wrapped__.__code__.co_firstlineno + 3}\)"):
+        mine(ARRAY)
+
+
+def test_misuse_in_a_rule_is_found_at_the_first_call():
+    mine = gs.op(lambda x: x).with_grad(lambda dy, x: dy if x > 0 else 0)
+    with pytest.raises(gs.GradsmithError, match=r"^The rule of `<lambda>` uses Python's `if`"):
+        mine(ARRAY)
+
+
+def test_a_branch_on_a_float_option():
+    with pytest.raises(gs.GradsmithError, match="A float option is not known until the op runs"):
+        gs.op(lambda x, *, gain=1.0: x if gain > 0 else -x)(ARRAY)
+
+
+def test_maths_outside_an_op():
+    with pytest.raises(gs.GradsmithError, match=r"(?s)outside an op.*@gs.op"):
+        gs.exp(TENSOR)
+
+
+def test_a_value_that_escaped_from_another_op():
+    escaped = []
+    gs.op(lambda x: escaped.append(x) or x)(ARRAY)
+    with pytest.raises(gs.GradsmithError, match="belongs to another op"):
+        gs.op(lambda x: x + escaped[0])(ARRAY)
+
+
+def test_the_users_own_exception_passes_unchanged():
+    with pytest.raises(ValueError, match="invalid literal"):
+        gs.op(lambda x: x + int("one"))(ARRAY)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda x, y, *, gain: x,
+        lambda dy, x, y: dy,
+        lambda dy, x, y, gain: dy,
+        lambda dy, y, x, *, gain: dy,
+        lambda x, y, dy, *, gain: dy,
+        lambda dy, out, x, y, *, gain: dy,
+        lambda dy, x, y, *, gain, more: dy,
+    ],
+)
+def test_a_rule_with_the_wrong_signature(rule):
+    mine = gs.op(lambda x, y, *, gain=1.0: x * y)
+    with pytest.raises(gs.GradsmithError, match=r"(?s)wrong signature.*`def rule\(dy, x, y, \*, gain\)`"):
+        mine.grad(rule)
+    assert mine(2.0, 3.0) == 6
+
+
+@pytest.mark.parametrize(("rule", "count"), [(lambda dy, x, y: dy, 1), (lambda dy, x, y: (dy, dy, None), 3)])
+def test_a_rule_with_the_wrong_number_of_gradients(rule, count):
+    with pytest.raises(gs.GradsmithError, match=rf"(?s)returns {count} gradient\(s\) for 2 input.*\(x, y\)"):
+        gs.op(lambda x, y: x * y).with_grad(rule)(ARRAY, ARRAY)
+
+
+def test_a_second_grad():
+    mine = gs.op(lambda x: x)
+    mine.grad(lambda dy, x: 2 * dy)
+    with pytest.raises(gs.GradsmithError, match=r"(?s)already has a rule.*with_grad"):
+        mine.grad(lambda dy, x: 3 * dy)
+    assert mine.vjp(1.0, 5.0) == (2,)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_grad_after_first_use(nested):
+    mine = gs.op(lambda x: x)
+    (gs.op(lambda x: mine(x)) if nested else mine)(ARRAY)
+    with pytest.raises(gs.GradsmithError, match=r"(?s)already been used.*with_grad"):
+        mine.grad(lambda dy, x: dy)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((TENSOR,), {"clipp": 1.0}, "unknown option `clipp`.\nDid you mean `clip`"),
+        ((TENSOR, 1.0), {}, r"takes 1 positional input\(s\), and got 2.\n.*options by name"),
+        ((TENSOR,), {"x": TENSOR}, "both by position and by name"),
+        ((), {}, "is missing `x`"),
+        ((TENSOR,), {"clip": [1.0]}, "must be a scalar, and is a `list`"),
+        ((TENSOR,), {"clip": TENSOR}, r"must be a scalar, and is a tensor of shape \(3,\)"),
+        ((TENSOR,), {"clip": torch.tensor(1.0, requires_grad=True)}, "requires grad.*\n.*positional input"),
+        (("text",), {}, "is a `str`"),
+        ((None,), {}, "is a `NoneType`"),
+        ((1j,), {}, "is a `complex`"),
+        ((ARRAY * 1j,), {}, "dtype complex128.*\nConvert"),
+        ((TENSOR * 1j,), {}, "dtype complex64.*\nConvert"),
+        ((TENSOR.to_sparse(),), {}, "sparse.*\n.*to_dense"),
+        ((np.ma.masked_array(ARRAY),), {}, "masked array.*\n.*filled"),
+    ],
+)
+def test_a_bad_call(args, kwargs, message):
+    with pytest.raises(gs.GradsmithError, match=message) as raised:
+        gs.ops.sign_ste(*args, **kwargs)
+    assert "`sign_ste`" in str(raised.value)
+
+
+@pytest.mark.parametrize("inputs", [(TENSOR, ARRAY), (ARRAY, TENSOR)])
+def test_mixed_frameworks(inputs):
+    with pytest.raises(gs.GradsmithError, match=r"`weight` of `prelu`.*mixed frameworks.*\nConvert"):
+        gs.ops.prelu(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda *xs: 1, r"takes `\*xs`"),
+        (lambda x, **more: 1, r"takes `\*\*more`"),
+        (lambda: 1, "has no input"),
+    ],
+)
+def test_a_function_that_cannot_be_an_op(function, message):
+    with pytest.raises(gs.GradsmithError, match=message):
+        gs.op(function)
+    with pytest.raises(gs.GradsmithError, match="needs a Python function"):
+        gs.op(3)
+
+
+def chain(length):
+    def long(x):
+        for _ in range(length):
+            x = x + 1
+        return x
+
+    return gs.op(long)
+
+
+def test_an_endless_op_stops_at_the_size_limit():
+    with pytest.raises(gs.GradsmithError, match=rf"`long` has more than {SIZE_LIMIT} operations.*\nSplit"):
+        chain(10**12)(TENSOR)
+
+
+def test_nesting_that_doubles_stops_at_the_size_limit():
+    op = chain(1)
+    for _ in range(60):
+        op = gs.op((lambda inner: lambda x: inner(inner(x)))(op))
+    with pytest.raises(gs.GradsmithError, match=f"more than {SIZE_LIMIT} operations"):
+        op(TENSOR)
+
+
+def test_an_op_at_the_size_limit_runs():
+    x = torch.zeros(3, requires_grad=True)
+    y = chain(SIZE_LIMIT)(x)
+    y.sum().backward()
+    assert (y.tolist(), x.grad.tolist()) == ([SIZE_LIMIT] * 3, [1] * 3)
+
+
+def test_an_op_that_calls_itself():
+    @gs.op
+    def mine(x):
+        return mine(x)
+
+    with pytest.raises(gs.GradsmithError, match="`mine` calls itself"):
+        mine(TENSOR)
