@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-main test-mxnet demo bench clean
+.PHONY: test lint test-main test-mxnet test-peers demo bench clean
 
 test: lint test-main test-mxnet
 
@@ -19,6 +19,9 @@ test-main: .venv/main.done .venv-mxnet/mxnet.done
 test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
 	OMP_WAIT_POLICY=PASSIVE .venv-mxnet/bin/pytest -q -n 2 --dist loadfile --frameworks numpy,mxnet
 
+test-peers: .venv-peers/peers.done
+	.venv-peers/bin/pytest -q tests/peers/test_*.py
+
 demo: .venv/demo.done
 	$(BIN)/python examples/binary_digits.py
 
@@ -30,6 +33,10 @@ bench: .venv/main.done
 
 .venv-mxnet/%.done: requirements/%.txt requirements/common.txt pyproject.toml
 	$(install)
+
+.venv-peers/%.done: requirements/%.txt requirements/peers-only.txt requirements/common.txt pyproject.toml
+	$(install)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r requirements/peers-only.txt
 
 define install
 test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)

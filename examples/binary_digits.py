@@ -5,13 +5,11 @@ import time
 
 import digits
 import torch
-from rich.progress import track
 from torch import nn
 from torch.nn import functional
+from torch_training import BATCH, step, train_and_score
 
 import gradsmith as gs
-
-EPOCHS, BATCH = 20, 64
 
 
 @gs.op
@@ -60,22 +58,6 @@ def make_net(binarise):
     return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
 
 
-def step(net, optimiser, images, labels):
-    optimiser.zero_grad()
-    functional.cross_entropy(net(images), labels, label_smoothing=0.1).backward()
-    optimiser.step()
-
-
-def train(images, labels):
-    net, batches = make_net(sign), digits.batches(len(images), BATCH, EPOCHS)
-    optimiser = torch.optim.Adam(net.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=len(batches))
-    for batch in track(batches, description="Training"):
-        step(net, optimiser, images[batch], labels[batch])
-        schedule.step()
-    return net.eval()
-
-
 def saved_bytes(net, images):
     """What forward keeps for backward, each storage once."""
     storages = {}
@@ -98,19 +80,16 @@ def compare(images, labels):
             start = time.perf_counter()
             step(net, optimisers[name], images, labels)
             times[name].append(time.perf_counter() - start)
-    print(f"{'':22}{'step time':>12}{'saved bytes':>14}")
+    print(f"\n{'':22}{'step time':>12}{'saved bytes':>14}")
     for name, net in nets.items():
         print(f"{name:22}{1e3 * statistics.median(times[name]):9.2f} ms{saved_bytes(net, images):14,}")
 
 
 def main():
-    images, labels, held_images, held_labels = map(torch.from_numpy, digits.load())
-    print(sign.explain(images[:BATCH]), end="\n\n")
-    net = train(images, labels)
-    with torch.no_grad():
-        right = (net(held_images).argmax(1) == held_labels).sum().item()
-    print(f"Accuracy on {len(held_labels)} held-out digits: {right / len(held_labels):.1%}\n")
-    compare(images[:BATCH].clone(), labels[:BATCH])
+    images, labels = (torch.from_numpy(array[:BATCH]) for array in digits.load()[:2])
+    print(sign.explain(images), end="\n\n")
+    train_and_score(make_net(sign), epochs=20, rate=3e-3)
+    compare(images, labels)
 
 
 if __name__ == "__main__":

@@ -19,15 +19,16 @@ class _MissingExtra(GradsmithError, ImportError):
 
 
 @contextmanager
-def needs_extra(name: str) -> Iterator[None]:
-    """Names the extra to install if the package `name` turns out to be missing."""
+def needs_extra(name: str, package: str = "", user: str = "") -> Iterator[None]:
+    """Names the extra to install if its package, by default of the same name, turns out to be missing."""
+    package, user = package or name, user or f"`gs.{name}`"
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name != name:
+        if str(error.name).partition(".")[0] != package:
             raise
         raise _MissingExtra(
-            f"`gs.{name}` needs the package `{name}`, which is not installed.\n"
+            f"{user} needs the package `{package}`, which is not installed.\n"
             f'Install gradsmith with that extra: `pip install ".[{name}]"` in its checkout.'
         ) from None
 

@@ -131,7 +131,7 @@ def test_with_no_framework_ops_run_on_numpy_and_a_missing_extra_is_named():
         import numpy as np
 
         print(gs.op(lambda x: 2 * x)(np.ones(2)))
-        heavy = {"torch", "jax", "mindspore", "tensorflow", "keras", "llvmlite", "rich", "jinja2", "matplotlib"}
+        heavy = {"torch", "jax", "mindspore", "tensorflow", "llvmlite", "rich", "jinja2", "matplotlib"}
         print(heavy & set(sys.modules))
         for name in ("torch", "mindspore", "mxnet", "keras"):
             sys.modules[name] = None

@@ -7,7 +7,7 @@ import typer
 from gradsmith.errors import GradsmithError
 from gradsmith.tools import terminal
 
-COMMANDS = ("check",)
+COMMANDS = ("check", "show")
 _BAD_INPUT = 2
 
 

@@ -33,7 +33,7 @@ def explain(
     sizes: Sequence[int],
     dtypes: Dtypes,
     shape: Shape,
-    path: str,
+    path: str | None,
 ) -> str:
     """`shapes` and `sizes`, in bytes, are those of each operand, noise included. A number's size is 0."""
     names = Names()
@@ -53,7 +53,7 @@ def explain(
         "forward": _assignments(plan.forward, results, named, names),
         "backward": _backward(program, backward, shapes, shape, named, names),
         "saved for backward": saved or ["nothing"],
-        "path": [path],
+        **({"path": [path]} if path else {}),
     }
     lines = [f"{program.name}: {dtypes.result} {shape}, computed in {dtypes.compute}"]
     for title, body in sections.items():

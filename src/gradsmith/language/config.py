@@ -14,6 +14,13 @@ _KERNELS = ContextVar(
 kernels_enabled = _KERNELS.get
 KERNELS_OFF = "kernels are switched off by `gs.config` or GRADSMITH_KERNELS"
 
+_blocks_without_kernels: list[None] = []
+
+
+def kernels_enabled_everywhere() -> bool:
+    """For a compiler that works on threads of its own, which see no context."""
+    return kernels_enabled() and not _blocks_without_kernels
+
 
 @contextmanager
 def config(*, kernels: bool) -> Iterator[None]:
@@ -21,7 +28,11 @@ def config(*, kernels: bool) -> Iterator[None]:
     if not isinstance(kernels, bool):
         raise GradsmithError(f"`gs.config` got `kernels={kernels!r}`.\nPass True or False.")
     token = _KERNELS.set(kernels)
+    if not kernels:
+        _blocks_without_kernels.append(None)
     try:
         yield
     finally:
+        if not kernels:
+            _blocks_without_kernels.pop()
         _KERNELS.reset(token)

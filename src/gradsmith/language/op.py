@@ -4,11 +4,14 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.dispatch import load, runner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Parameters = ParamSpec("Parameters")
 RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
@@ -63,10 +66,26 @@ class Op(Generic[Parameters]):
         text: str = runner(inputs, options).explain(self._definition, inputs, options)
         return text
 
+    def plot(self, /, **options: Any) -> "Figure":
+        """A Matplotlib figure of the value and the gradients along the first input, with the formulas.
+
+        Keywords give numbers to the options and the other inputs. One that has no default is shown at 1.
+        """
+        figure: Figure = load("numpy", "plotting").plot(self._definition, options)
+        return figure
+
     def get_config(self) -> dict[str, str]:
         """Keras calls this to save an op that is an `activation=`."""
         config: dict[str, str] = load("keras", "saving").op_config(self)
         return config
+
+    @property
+    def __ms_class__(self) -> bool:
+        """MindSpore's compiler asks this of an object, then parses its methods. It is given some it can."""
+        if "mindspore" not in sys.modules:
+            raise AttributeError("__ms_class__")
+        load("mindspore", "graphs").make_parsable(self)
+        return True
 
     def __repr__(self) -> str:
         return f"<gradsmith op {self.__name__}({self._definition.signature})>"

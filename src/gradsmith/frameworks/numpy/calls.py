@@ -15,6 +15,8 @@ from gradsmith.frameworks import explain as explaining
 from gradsmith.frameworks import operands
 from gradsmith.language.definition import Definition
 
+_PATH = "portable, because NumPy runs the reference evaluator. It has no tape, so it saves nothing itself"
+
 
 class _Call:
     def __init__(self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]):
@@ -97,13 +99,14 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
     )
 
 
-def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+def explain(
+    definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any], path: str | None = _PATH
+) -> str:
     this = _Call(definition, args, kwargs)
     sizes = [getattr(value, "nbytes", 0) for value in this.values]
     sizes += [
         math.prod(shape) * np.dtype(this.dtypes.compute).itemsize for shape in this.shapes[len(sizes) :]
     ]
-    path = "portable, because NumPy runs the reference evaluator. It has no tape, so it saves nothing itself"
     planned = plan(this.program.graph, this.usage)
     return explaining.explain(this.program, planned, this.shapes, sizes, this.dtypes, this.shape, path)
 
