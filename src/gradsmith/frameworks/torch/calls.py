@@ -27,9 +27,8 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any
     if is_plain and not program.noise and (result := eager.call(program, values)) is not None:
         return result
 
-    proxy = next((value for value in values if isinstance(value, Proxy)), None)
-    if proxy is not None:
-        return proxy.tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
+    if (tracer := _fx_tracer(values)) is not None:
+        return tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
     this = tensors.checked(program, values).with_noise()
     operands.warn_if_lost(program, this.values, this.dtypes.result)
     if exporting.is_active():
@@ -43,22 +42,31 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
         from gradsmith.frameworks.torch import compiled
 
         return tuple(compiled.call(definition, args, kwargs, dy))
-    this = tensors.checked(*definition.bind(args, kwargs)).with_noise()
-    program, graph = this.program, this.program.graph
+    program, values = definition.bind(args, kwargs)
+    if (tracer := _fx_tracer((dy, *values))) is not None:
+        op: Any = definition.op
+        gradients = tracer.create_proxy("call_function", op.vjp, (dy, *args), dict(kwargs))
+        return tuple(gradients[position] for position in range(program.arity))
+    this, graph = tensors.checked(program, values).with_noise(), program.graph
     shapes = [tensors.shape_of(value) for value in this.values]
     wanted = [position for position in range(program.arity) if isinstance(this.values[position], Tensor)]
-    shape = general.broadcast(shapes)
+    shape = tensors.broadcast(shapes)
+    dy = _checked_dy(this, dy, shape)
+    has_history = torch.is_grad_enabled() and (dy.requires_grad or this.wanted())
+    if private.is_plain_mode() and not has_history and (found := eager.vjp(this, wanted, dy)) is not None:
+        return tuple(found[: program.arity])
     backward = differentiate(graph, general.usage(wanted, shapes))
-    known = {
-        backward.dys[0]: _checked_dy(this, dy, shape),
-        **dict(zip(graph.inputs, this.values, strict=True)),
-    }
+    known = {backward.dys[0]: dy, **dict(zip(graph.inputs, this.values, strict=True))}
     inputs = general.Inputs(shapes, [this.gradient_dtype(value) for value in this.values])
     task = general.Task(graph, this.compute, this.result, this.device)
     return tuple(general.gradients(task, backward, known, inputs)[: program.arity])
 
 
 def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    if is_dynamo_compiling():
+        from gradsmith.frameworks.torch.compiled import uncompiled
+
+        return str(uncompiled(explain, definition, args, kwargs))
     this = tensors.checked(*definition.bind(args, kwargs))
     # Stand-ins for the noise, so that explaining leaves the generator alone.
     this = this.with_noise(torch.empty_like)
@@ -73,7 +81,11 @@ def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, 
     else:
         planned, path = plan(program.graph, general.usage(wanted, shapes)), f"portable, because {reason}"
     sizes = [math.prod(value.shape) * value.itemsize if isinstance(value, Tensor) else 0 for value in values]
-    return explaining.explain(program, planned, shapes, sizes, this.dtypes, general.broadcast(shapes), path)
+    return explaining.explain(program, planned, shapes, sizes, this.dtypes, tensors.broadcast(shapes), path)
+
+
+def _fx_tracer(values: tuple[Any, ...]) -> Any:
+    return next((value.tracer for value in values if isinstance(value, Proxy)), None)
 
 
 def _checked_dy(this: tensors.Call, dy: Any, shape: tuple[int, ...]) -> Tensor:

@@ -5,7 +5,7 @@ looked inside, it would drop the rule under `torch.func.grad`, and refuse a Func
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,12 @@ from gradsmith.language.definition import DEFINITIONS, Definition
 def gradsmith_op(key: str, dy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     op: Any = DEFINITIONS[key].op
     return op(*args, **kwargs) if dy is None else op.vjp(dy, *args, **kwargs)
+
+
+@torch.compiler.disable(reason="gradsmith runs this outside the graph")  # type: ignore[untyped-decorator, no-untyped-call]
+def uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    """Keeps Dynamo out of `explain`, and out of the backward of a forward that it did not compile."""
+    return function(*args)
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any], dy: Any = None) -> Any:

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from gradsmith.compiler.differentiate import Stage
-from gradsmith.compiler.plan import plan
+from gradsmith.compiler.differentiate import Stage, Usage, differentiate
+from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.plan import Plan, plan
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import operands
@@ -20,6 +22,7 @@ from gradsmith.frameworks.torch import bits, general, private, tensors
 from gradsmith.frameworks.torch.steps import Output, Pass, Step
 from gradsmith.kernels.layout import Frame
 from gradsmith.language.config import kernels_enabled
+from gradsmith.language.value import as_float
 
 T = TypeVar("T")
 # Shapes may never repeat, so what is kept by shape is bounded. Kernels are kept apart, and not by shape.
@@ -58,7 +61,9 @@ def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
     """The result, or None if these values, noise included, are not for this path."""
     key = layout_key(values)
     if key is None:
-        return None
+        if int not in map(type, values):
+            return None
+        return call(program, tuple([as_float(value) if type(value) is int else value for value in values]))
     recording = torch.is_grad_enabled()
     routes = program.graph.cache.get(recording) or program.graph.cache.setdefault(recording, {})
     route = routes.get(key)
@@ -73,13 +78,32 @@ def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
     return result
 
 
+def vjp(this: tensors.Call, wanted: Sequence[int], dy: Tensor) -> list[Tensor | None] | None:
+    """The gradients, with no history, or None if these values are not for this path."""
+    key, values = layout_key(this.values), this.values
+    if key is None or this.device.type not in DEVICES:
+        return None
+    routes = this.program.graph.cache.setdefault("torch vjp", {})
+    route = routes.get(key) or _keep(routes, key, Route(this, wanted, _plan_without_forward))
+    with torch.no_grad():
+        return route.backward([dy, *(values[position] for position in (*route.saved, *route.numbers))])
+
+
+def _plan_without_forward(graph: Graph, usage: Usage) -> Plan:
+    """With no forward to pack bits, backward reads the inputs themselves."""
+    backward = differentiate(graph, usage)
+    return Plan(graph, tuple(i for i, node in enumerate(graph.inputs) if backward.reads(node)), (), backward)
+
+
 class Route:
     """It holds no tensor, so it keeps none alive."""
 
-    def __init__(self, this: tensors.Call, wanted: Sequence[int]):
+    def __init__(
+        self, this: tensors.Call, wanted: Sequence[int], plan: Callable[[Graph, Usage], Plan] = plan
+    ):
         graph, values = this.program.graph, this.values
         shapes = [tensors.shape_of(value) for value in values]
-        shape = general.broadcast(shapes)
+        shape = tensors.broadcast(shapes)
         leader = next((v for v, own in zip(values, shapes, strict=True) if own == shape and shape), None)
         self.wanted = bool(wanted)
         self.has_number_inputs = any(type(value) is float for value in values[: this.program.arity])
@@ -197,6 +221,10 @@ class Gradsmith(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():
+            from gradsmith.frameworks.torch.compiled import uncompiled
+
+            return tuple(uncompiled(Gradsmith.backward, ctx, dy))
         route, numbers = ctx.state
         return (None, *route.backward((dy, *ctx.saved_tensors, *numbers)))
 

@@ -1,42 +1,67 @@
-"""`torch.export`, `torch.jit.trace` and ONNX, whose graphs hold standard operators and no custom backward."""
+"""`torch.export`, `torch.jit.trace`, ONNX and `torch.func.functionalize`, which take no custom backward."""
 
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.differentiate import nonlinear_rule, tangents
+from gradsmith.compiler.differentiate import nonlinear_rule
+from gradsmith.compiler.graph import Graph, Node, apply, rewrite, where
+from gradsmith.compiler.simplify import lower
 from gradsmith.errors import warn
-from gradsmith.frameworks.torch import portable
-from gradsmith.frameworks.torch.tensors import Call
+from gradsmith.frameworks.torch import portable, private, standard, tensors
 
 
 def is_active() -> bool:
-    return torch.compiler.is_exporting() or bool(torch.jit.is_tracing())  # type: ignore[no-untyped-call, attr-defined]
+    return torch.compiler.is_exporting() or tensors.is_jit_tracing() or private.is_functionalizing()
 
 
-def call(this: Call) -> Tensor:
-    """The value, minus a zero whose derivative in torch's operators is the rule's."""
-    program, graph = this.program, this.program.graph
-    tensors = {i: value for i, value in enumerate(this.values) if isinstance(value, Tensor)}
-    fixed = [value.detach() if isinstance(value, Tensor) else value for value in this.values]
-    (result,) = portable.evaluate(graph, fixed, this.compute, this.device)
-    # An exported graph may be trained whatever its examples required. ONNX has no gradients.
-    floats = [i for i, tensor in tensors.items() if i < program.arity and tensor.is_floating_point()]
-    for position in [] if torch.onnx.is_in_onnx_export() else floats:
-        culprit = nonlinear_rule(graph, frozenset({position}))
+def call(this: tensors.Call) -> Tensor:
+    program, graph, values = this.program, this.program.graph, this.values
+    given = {i: value for i, value in enumerate(values) if isinstance(value, Tensor)}
+    if torch.onnx.is_in_onnx_export():
+        # ONNX has no gradients.
+        (result,) = portable.evaluate(_for_onnx(graph), values, this.compute, this.device)
+    else:
+        # An exported graph may be trained whatever its examples required.
+        floats = [i for i, tensor in given.items() if i < program.arity and tensor.is_floating_point()]
+        _warn_of_nonlinear_rules(this, floats)
+        (result,) = standard.evaluate(graph, values, floats, this.compute, this.device)
+    (value,) = lower(graph).outputs
+    unread = [tensor for i, tensor in given.items() if graph.inputs[i] not in value.leaves]
+    if unread or not value.args:
+        # Shapes stay out of Python, where a tracer would freeze them.
+        result = torch.broadcast_tensors(result, *unread)[0].clone()  # type: ignore[no-untyped-call]
+    return result.to(this.result)
+
+
+def _for_onnx(graph: Graph) -> Graph:
+    """ONNX lacks four of our primitives. torch's exporters refuse them, or lose every digit near zero."""
+
+    def replaced(node: Node) -> Node:
+        match node.op, node.args:
+            case "trunc", (x,):
+                return where(x < 0, apply("ceil", x), apply("floor", x))
+            case "erfc", (x,):
+                return 1 - apply("erf", x)
+            case "expm1", (x,):
+                half = apply("tanh", x / 2)
+                return where(abs(x) < 0.5, half * 2 / (1 - half), apply("exp", x) - 1)
+            case "log1p", (x,):
+                # The quotient makes up for what the sum has rounded away.
+                total = x + 1
+                near_zero = where(apply("eq", total, 1), x, apply("log", total) * (x / (total - 1)))
+                return where(abs(x) < 0.5, near_zero, apply("log", total))
+        return node
+
+    return Graph(graph.name, graph.inputs, rewrite(lower(graph).outputs, replaced))
+
+
+def _warn_of_nonlinear_rules(this: tensors.Call, positions: list[int]) -> None:
+    program = this.program
+    for position in positions:
+        culprit = nonlinear_rule(program.graph, frozenset({position}))
         if culprit is not None:
             warn(
                 f"The rule of `{culprit}` is not linear in `dy`, so standard operators cannot express it. "
-                f"In this exported graph, no gradient reaches `{program.label(position)}` of "
-                f"`{program.name}`.\nUse the graph for inference, and train the original model."
+                f"Here, the gradient of `{program.label(position)}` of `{program.name}` will be NaN.\n"
+                f"Use the exported graph for inference, and train the original model."
             )
-            continue
-        x = tensors[position].to(this.compute)
-        zero = torch.where(x.isfinite(), x - x.detach(), 0)
-        (moved,) = portable.evaluate(tangents(graph, (position,)), [*fixed, zero], this.compute, this.device)
-        # An infinite slope makes that zero a NaN. Subtracting +0 keeps even the sign of a zero result.
-        moved = torch.where(moved.isnan(), 0, moved)
-        result = result - (moved.detach() - moved)
-    # Shapes stay out of Python, where a tracer would freeze them.
-    result = torch.broadcast_tensors(result, *(fixed[i] for i in tensors))[0]  # type: ignore[no-untyped-call]
-    finished: Tensor = result.to(this.result).clone()
-    return finished

@@ -4,18 +4,21 @@ It runs any graph. Its backward and its tangents are graphs too, which it runs t
 of every order come from our rules and never from torch's.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradsmith.compiler.differentiate import Backward, Stage, Usage, tangents
 from gradsmith.compiler.graph import Graph, Node
 from gradsmith.compiler.plan import plan
-from gradsmith.frameworks.torch import portable, private
-from gradsmith.frameworks.torch.tensors import Call
+from gradsmith.compiler.program import Program
+from gradsmith.frameworks import operands
+from gradsmith.frameworks.torch import distributed, portable, private, standard
+from gradsmith.frameworks.torch.tensors import Call, broadcast
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class Task:
     compute: torch.dtype
     result: torch.dtype
     device: torch.device
+    program: Program | None = None  # where the graph is an op's own, and not one of its derivatives
+
+    def check_moving(self, positions: Iterable[int]) -> None:
+        """A tangent, or a gradient from outside a `vmap`, shows on an option only once it gets here."""
+        for position in positions:
+            if self.program is not None and position >= self.program.arity:
+                raise operands.option_needs_gradient(self.program, position)
 
 
 @dataclass(frozen=True)
@@ -41,21 +51,21 @@ class Inputs:
         return [None if gradient is None else portable.rounded(gradient, dtype) for gradient, dtype in pairs]
 
 
-def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    return tuple(shapes[0] if len(shapes) == 1 else torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]
-
-
 def usage(wanted: Sequence[int], shapes: Sequence[Sequence[int]]) -> Usage:
     """From ranks alone: comparing sizes would tie a compiled graph to them."""
     return Usage(frozenset(wanted), scalar=frozenset(i for i, shape in enumerate(shapes) if len(shape) == 0))
 
 
 def call(this: Call) -> Tensor:
-    return run(Task(this.program.graph, this.compute, this.result, this.device), this.values)[0]
+    task = Task(this.program.graph, this.compute, this.result, this.device, this.program)
+    return run(task, this.values)[0]
 
 
 def run(task: Task, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    tensors = [v if isinstance(v, Tensor) else portable.number(v, task.compute, task.device) for v in values]
+    tensors = [
+        distributed.summed(v) if isinstance(v, Tensor) else portable.number(v, task.compute, task.device)
+        for v in values
+    ]
     batched = [private.is_batched_gradient(tensor) for tensor in tensors]
     if any(batched) and torch.is_grad_enabled():
         # torch 2.13 silently drops the history that a custom Function gives to a batched gradient.
@@ -73,7 +83,7 @@ def gradients(
     """Runs a backward so that it can itself be differentiated."""
 
     def run_stage(stage: Stage, values: list[Any]) -> list[Tensor]:
-        results = run(replace(task, graph=stage.graph, result=task.compute), values)
+        results = run(Task(stage.graph, task.compute, task.compute, task.device), values)
         return [
             r.sum_to_size(inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)
         ]
@@ -96,14 +106,22 @@ def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int |
 class GradsmithPortable(torch.autograd.Function):
     @staticmethod
     def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = portable.evaluate(task.graph, tensors, task.compute, task.device)
+        if private.is_recording_operators():
+            # The recording holds no trace of this Function, and may be differentiated later.
+            inputs = tensors if task.program is None else tensors[: task.program.arity]
+            floats = [position for position, tensor in enumerate(inputs) if tensor.is_floating_point()]
+            results = standard.evaluate(task.graph, tensors, floats, task.compute, task.device)
+        else:
+            results = portable.evaluate(task.graph, tensors, task.compute, task.device)
         shape = broadcast([tensor.shape for tensor in tensors])
-        return portable.owned([portable.rounded(result, task.result) for result in results], shape, tensors)
+        rounded = [portable.rounded(distributed.spread(result, tensors), task.result) for result in results]
+        return portable.owned(rounded, shape, tensors)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         task, *tensors = inputs
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+        task.check_moving(wanted)
         ctx.inputs = Inputs([tensor.shape for tensor in tensors], [tensor.dtype for tensor in tensors])
         ctx.task, ctx.plan = task, plan(task.graph, usage(wanted, ctx.inputs.shapes))
         ctx.set_materialize_grads(False)
@@ -112,6 +130,10 @@ class GradsmithPortable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():
+            from gradsmith.frameworks.torch.compiled import uncompiled
+
+            return tuple(uncompiled(GradsmithPortable.backward, ctx, *dys))
         task, backward = ctx.task, ctx.plan.backward
         given = next((dy for dy in dys if dy is not None), None)
         if given is None:
@@ -130,8 +152,10 @@ class GradsmithPortable(torch.autograd.Function):
         moving = {
             position: direction for position, direction in enumerate(directions) if direction is not None
         }
-        graph = tangents(ctx.task.graph, tuple(moving))
-        return run(replace(ctx.task, graph=graph), [*ctx.saved_tensors, *moving.values()])
+        task = ctx.task
+        task.check_moving(moving)
+        tangent = Task(tangents(task.graph, tuple(moving)), task.compute, task.result, task.device)
+        return run(tangent, [*ctx.saved_tensors, *moving.values()])
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], task: Task, *tensors: Tensor) -> tuple[Any, Any]:

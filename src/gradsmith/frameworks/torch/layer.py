@@ -1,13 +1,15 @@
 """`gs.torch.Layer`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import layers
-from gradsmith.frameworks.torch.tensors import DTYPES
+from gradsmith.frameworks.torch import distributed
+from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, is_jit_tracing
 from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, State
 
@@ -18,52 +20,88 @@ class Layer(nn.Module):
     Bind an input to a `gs.Param`, a `gs.Buffer` or a number. The inputs left over are the call's arguments.
     """
 
-    # A pickle holds this name and the attributes `op` and `_axes`, so all three have to stay.
+    # A pickle holds this name and the attributes `op`, `_axes` and `_initial`, so they all have to stay.
     __module__ = "gradsmith.torch"
 
     def __init__(self, op: Op[...], /, **arguments: Any):
         super().__init__()
         self.op = op
         self._axes: dict[str, int | None] = {}
+        self._initial: dict[str, Tensor] = {}
         state, plain, self._axes = layers.bindings(
             op, arguments, lambda name: name in vars(self) or hasattr(Layer, name)
         )
         for name, value in plain.items():
             setattr(self, name, value)
         for name, description in state.items():
+            self._initial[name] = _initial(description)
             if isinstance(description, Buffer):
                 self.register_buffer(name, _tensor(description), persistent=description._persistent)
             else:
                 self.register_parameter(name, nn.Parameter(_tensor(description)))
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        # It stays bound even if pruning or a parametrisation later makes it a plain attribute.
+        if name in self.op._definition.signature.inputs:
+            self._axes.setdefault(name, None)
+
+    def reset_parameters(self) -> None:
+        """Gives parameters and buffers their first values again, as after `to_empty`."""
+        with torch.no_grad():
+            for name, value in self._initial.items():
+                tensor = getattr(self, name)
+                tensor.copy_(distributed.placed_like(tensor, value))
+
     def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
         definition = self.op._definition
         signature = definition.signature
         bound = self._bound()
+        if type(args) is not tuple:
+            # At the root of a trace, `torch.fx` gives one proxy for all the arguments.
+            args, kwargs = tuple(args[i] for i in range(len(signature.inputs) - len(bound))), {}
         inputs = layers.call_inputs(definition, bound, args, kwargs)
         data = [value for value in inputs.values() if isinstance(value, Tensor | Proxy)]
+        if data and isinstance(data[0], Proxy) and self._is_leaf_of(data[0].tracer):
+            return self._as_node(data[0].tracer, args, kwargs)
         for name in bound:
             inputs[name] = self._aligned(name, data)
         result: Tensor = self.op(**inputs, **{name: getattr(self, name) for name in signature.options})
         return result
 
+    def _is_leaf_of(self, tracer: Any) -> bool:
+        """Like a built-in, a layer stays whole in `torch.fx`, so its options and mode can still change."""
+        return type(self).forward is Layer.forward and getattr(tracer, "root", self) is not self
+
+    def _as_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        path = tracer.path_of_module(self)
+        if self._forward_pre_hooks or self._forward_hooks:
+            # The tracer has recorded these hooks, so a call of the module would run them twice.
+            module = tracer.create_proxy("get_attr", path, (), {})
+            return tracer.create_proxy("call_method", "forward", (module, *args), kwargs)
+        return tracer.create_proxy("call_module", path, args, kwargs)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise GradsmithError(
+            f"`torch.jit.script` cannot compile a layer of `{self.op.__name__}`: TorchScript has no custom "
+            f"gradients.\nUse `torch.compile`, `torch.export` or `torch.jit.trace`."
+        )
+
     def _bound(self) -> list[str]:
         """The inputs that were bound at construction, or have been registered since."""
         inputs = self.op._definition.signature.inputs
-        return [
-            name for name in inputs if name in self._axes or name in self._parameters or name in self._buffers
-        ]
+        return [name for name in inputs if name in self._axes or name in self._buffers]
 
     def _aligned(self, name: str, data: list[Any]) -> Any:
         value, axis = getattr(self, name), self._axes.get(name)
         if not data or not isinstance(value, Tensor | Proxy):
             return value
-        if isinstance(data[0], Proxy) or torch.jit.is_tracing():  # type: ignore[no-untyped-call, attr-defined]
+        if isinstance(data[0], Proxy) or is_jit_tracing():
             # Sizes are symbolic here, and cannot be checked.
             if axis is None:
                 return value
             return value.reshape((-1,) + (1,) * (data[0].dim() - 1 - axis if axis >= 0 else -1 - axis))
-        widest = data[0].shape if len(data) == 1 else torch.broadcast_shapes(*(t.shape for t in data))  # type: ignore[no-untyped-call]
+        widest = data[0].shape if len(data) == 1 else broadcast([tensor.shape for tensor in data])
         assert isinstance(value, Tensor)
         shape = layers.aligned_shape(self.op._definition, name, value.shape, axis, widest)
         return value if len(shape) == value.dim() else value.reshape(shape)
@@ -81,6 +119,13 @@ class Layer(nn.Module):
             return repr(value)
         kind = "Buffer" if name in self._buffers else "Param"
         return f"{kind}(shape={tuple(value.shape)}{'' if axis is None else f', axis={axis}'})"
+
+
+def _initial(state: State) -> Tensor:
+    """On the CPU even where the layer is made on the meta device, and as one number if that is enough."""
+    value = state._value
+    is_uniform = value.size > 0 and (value == value.flat[0]).all()
+    return torch.tensor(value.flat[0] if is_uniform else value, dtype=torch.float64, device="cpu")
 
 
 def _tensor(state: State) -> Tensor:

@@ -1,10 +1,11 @@
 """Every private API of torch that gradsmith uses.
 
-They only serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it,
-and every call takes the general path, which needs none.
+Most serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it, and
+every call takes the general path.
 """
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,9 @@ _usual_keys = [_find("_C.DispatchKey.BackendSelect"), _find("_C.DispatchKey.ADIn
 _function_base = _find("_C._FunctionBase")
 _find("autograd.forward_ad._current_level")
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
+_transforms = _find("_C._functorch.get_interpreter_stack")
+_functionalize = _find("_C._functorch.TransformType.Functionalize")
+_compilation = _find("_guards.TracingContext.try_get")
 _forward_ad: Any = torch.autograd.forward_ad
 
 # (shape, strides, dtype) -> an uninitialised CPU tensor, in half the time of `torch.empty_strided`.
@@ -44,6 +48,19 @@ def is_plain_mode() -> bool:
     only the usual two also shuts out whatever torch adds next.
     """
     return not MISSING and not _included_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
+
+
+def is_functionalizing() -> bool:
+    """Without the means to tell, torch itself refuses the general path there."""
+    return _transforms is not None and any(one.key() == _functionalize for one in _transforms() or ())
+
+
+def is_recording_operators() -> bool:
+    """Whether `make_fx` is at work, other than for `torch.compile`, which records our backward too."""
+    module = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if module is None or module.get_proxy_mode() is None:
+        return False
+    return _compilation is None or _compilation() is None
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import operands
+from gradsmith.frameworks.torch import distributed
 from gradsmith.language.state import FLOAT_DTYPES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in FLOAT_DTYPES}
 _SYMBOLIC = (torch.SymFloat, torch.SymInt)
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 class Call(NamedTuple):
@@ -58,9 +62,20 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(value.shape) if isinstance(value, Tensor) else ()
 
 
+def broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """Raises a ValueError or a RuntimeError if the shapes do not broadcast."""
+    with_axes = [shape for shape in shapes if len(shape)]
+    if len(with_axes) < 2:
+        return tuple(with_axes[0]) if with_axes else ()
+    if not is_dynamo_compiling() and all(type(size) is int for shape in with_axes for size in shape):
+        # torch's is ten times slower, and its first call imports SymPy.
+        return np.broadcast_shapes(*with_axes)
+    return tuple(torch.broadcast_shapes(*with_axes))  # type: ignore[no-untyped-call]
+
+
 def checked(program: Program, given: Sequence[Any]) -> Call:
     values = tuple(
-        value
+        distributed.summed(value)
         if isinstance(value, (Tensor, *_SYMBOLIC))
         else operands.number(program, position, value, "torch")
         for position, value in enumerate(given)
@@ -78,10 +93,10 @@ def checked(program: Program, given: Sequence[Any]) -> Call:
         if position >= program.arity and tensor.requires_grad:
             raise operands.option_needs_gradient(program, position)
     dtypes = operands.dtypes(program, [name_of(v.dtype) if isinstance(v, Tensor) else None for v in values])
-    if not torch.jit.is_tracing():  # type: ignore[no-untyped-call, attr-defined]
+    if not is_jit_tracing():
         try:
-            torch.broadcast_shapes(*map(shape_of, values))  # type: ignore[no-untyped-call]
-        except RuntimeError:
+            broadcast([shape_of(value) for value in values])
+        except (ValueError, RuntimeError):
             raise operands.not_broadcastable(program, [shape_of(value) for value in values]) from None
     return Call(program, values, dtypes, _device(program, tensors))
 

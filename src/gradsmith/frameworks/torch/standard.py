@@ -1,0 +1,85 @@
+"""A graph in standard operators alone, written so that torch's own derivative of it is ours.
+
+This is for recorders, whose graphs have no room for a custom backward. A derivative that standard operators
+cannot express comes out as NaN or an infinity, never as a plausible number.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsmith.compiler.differentiate import Usage, nonlinear_rule, tangents
+from gradsmith.compiler.graph import CONDITIONS, Graph, walk
+from gradsmith.compiler.plan import plan
+from gradsmith.compiler.primitives import BASIC
+from gradsmith.frameworks.torch import portable
+
+# Two sets of primitives within which torch's derivatives are ours. They do not mix: torch multiplies the
+# zero gradient of a branch not taken by its slope, which only a polynomial's never makes infinite.
+_POLYNOMIAL = {"leaf", "const", "add", "sub", "mul", "neg", "where", *CONDITIONS}
+_UNBRANCHED = {"leaf", "const", "power", "rsqrt", *BASIC} - {"where", "abs", "fmod"}
+
+
+def is_native(graph: Graph) -> bool:
+    """Whether torch differentiates the graph's plain value as we do, to every order."""
+    if "native to torch" not in graph.cache:
+        used = {
+            "mul" if node.op == "div" and node.args[1].op == "const" else node.op
+            for node in walk(graph.outputs)
+        }
+        graph.cache["native to torch"] = used <= _POLYNOMIAL or used <= _UNBRANCHED
+    return bool(graph.cache["native to torch"])
+
+
+def evaluate(
+    graph: Graph, values: Sequence[Any], moving: Collection[int], compute: torch.dtype, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Like `portable.evaluate`, with a first derivative for the tensors at the positions `moving`.
+
+    Each output is its value, minus a zero that has the right slope.
+    """
+    if is_native(graph):
+        return portable.evaluate(graph, values, compute, device)
+    fixed = [value.detach() if isinstance(value, Tensor) else value for value in values]
+    results = list(portable.evaluate(graph, fixed, compute, device))
+    linear = frozenset(i for i in moving if nonlinear_rule(graph, frozenset({i})) is None)
+    is_curved = _is_curved(graph, linear)
+    for position in moving:
+        x = values[position].to(compute)
+        if position not in linear:
+            slopes = dict.fromkeys(range(len(results)), portable.number(math.nan, compute, device))
+        else:
+            slopes = _slopes(graph, fixed, position, compute, device)
+        for output, slope in slopes.items():
+            # Subtracting +0 keeps even the sign of a zero result.
+            results[output] = results[output] - _zero(x, slope, is_curved)
+    return tuple(results)
+
+
+def _slopes(
+    graph: Graph, fixed: Sequence[Any], position: int, compute: torch.dtype, device: torch.device
+) -> dict[int, Tensor]:
+    """By output, leaving out those that are zero everywhere."""
+    tangent = tangents(graph, (position,))
+    live = [i for i, node in enumerate(tangent.outputs) if not (node.op == "const" and node.attr == 0)]
+    slopes = portable.evaluate(tangent, [*fixed, 1.0], compute, device) if live else ()
+    return {output: slopes[output] for output in live}
+
+
+def _is_curved(graph: Graph, moving: frozenset[int]) -> bool:
+    """Whether a second derivative may be other than zero: then backward needs more than conditions."""
+    return not moving.isdisjoint(plan(graph, Usage(moving, full=moving)).saved)
+
+
+def _zero(x: Tensor, slope: Tensor, is_curved: bool) -> Tensor:
+    """+0, with the derivative `-slope`."""
+    # At an infinite x the difference is NaN. Masking it also masks its gradient, which a NaN slope spoils.
+    moved = (x - x.detach()) * torch.where(x.isfinite() | (slope == 0), slope, math.nan)
+    moved = torch.where(moved.isnan(), 0, moved)
+    if is_curved:
+        # The slope is a constant here. At zero, this has no value and no slope, and an infinite curvature.
+        moved = moved + moved**1.5
+    return moved.detach() - moved
