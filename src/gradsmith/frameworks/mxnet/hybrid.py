@@ -1,0 +1,35 @@
+"""What is being hybridized. Gluon tells `hybrid_forward` neither the block nor its inputs' dtypes.
+
+Both are local variables of `HybridBlock._get_graph`, further up the stack.
+"""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+
+
+class Trace(NamedTuple):
+    block: Any  # the one that will cache the graph
+    dtypes: dict[str, Any]  # of its inputs, by the names of their Symbols
+
+
+def current() -> Trace | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not mx.gluon.HybridBlock._get_graph.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    pairs = zip(frame.f_locals["flatten_inputs"], frame.f_locals["flatten_args"], strict=True)
+    dtypes = {symbol.name: given.dtype for symbol, given in pairs if isinstance(given, mx.nd.NDArray)}
+    return Trace(frame.f_locals["self"], dtypes)
+
+
+def dtype_of(symbol: Any) -> str | None:
+    """A Symbol's dtype, if it follows from what is known so far."""
+    trace, arguments = current(), symbol.list_arguments()
+    known = {name: dtype for name, dtype in (trace.dtypes if trace else {}).items() if name in arguments}
+    _, results, _ = symbol.infer_type_partial(**known)
+    return np.dtype(results[0]).name if results and results[0] is not None else None

@@ -1,0 +1,92 @@
+"""The reference evaluator as a step of the extension, for where a kernel is not to be had.
+
+This is the only Python that runs on MXNet's engine threads. It cannot deadlock with a caller that waits for a
+result, because every call into MXNet gives up the interpreter lock.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from gradsmith.compiler.evaluate import evaluate
+from gradsmith.compiler.graph import Graph
+from gradsmith.kernels.layout import Access, Kind
+
+_Words = ctypes.POINTER(ctypes.c_int64)
+_Step = ctypes.CFUNCTYPE(ctypes.c_int64, _Words, ctypes.c_int64, _Words)
+
+
+def step(graph: Graph, compute: str, size: int, accesses: Sequence[Access]) -> tuple[int, list[int]]:
+    """The address and the geometry of a function that does what the kernel would."""
+    _drain_before_forks()
+    slots = tuple((access.kind, access.dtype) for access in accesses)
+    function = graph.cache.setdefault(
+        ("interpreted", compute, slots), _Step(functools.partial(_guarded, graph, compute, slots))
+    )
+    geometry = [size, *(word for access in accesses for word in (access.channels, access.inner))]
+    return ctypes.cast(function, ctypes.c_void_p).value or 0, geometry
+
+
+@functools.cache
+def _drain_before_forks() -> None:
+    """At a fork MXNet waits for its threads, which would be waiting for the lock that the forker holds."""
+
+    def drain() -> None:
+        # An earlier call's error belongs to whoever reads its result.
+        with contextlib.suppress(mx.MXNetError):
+            mx.nd.waitall()
+
+    os.register_at_fork(before=drain)
+    atexit.register(drain)
+
+
+def _guarded(
+    graph: Graph, compute: str, slots: Sequence[tuple[Kind, str]], geometry: Any, _: int, addresses: Any
+) -> int:
+    try:
+        size, arity = geometry[0], len(graph.inputs)
+        operands = [
+            (Access(kind, dtype, *geometry[1 + 2 * slot : 3 + 2 * slot]), addresses[slot], size)
+            for slot, (kind, dtype) in enumerate(slots)
+        ]
+        results = evaluate(graph, [_read(*operand) for operand in operands[:arity]], compute)
+        with np.errstate(all="ignore"):
+            for operand, result in zip(operands[arity:], results, strict=True):
+                _write(*operand, np.broadcast_to(result, size))
+    except BaseException:  # nothing can be raised through C++
+        return 1
+    return 0
+
+
+def _memory(access: Access, address: int, size: int) -> NDArray[Any]:
+    dtype = np.dtype(access.dtype or "uint8")
+    count = {Kind.FULL: size, Kind.BITS: -(-size // 8)}.get(access.kind, access.channels)
+    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+
+
+def _read(access: Access, address: int, size: int) -> Any:
+    if access.kind is Kind.NUMBER:
+        return struct.unpack("d", struct.pack("q", address))[0]
+    memory = _memory(access, address, size)
+    if access.kind is Kind.BITS:
+        return np.unpackbits(memory, count=size, bitorder="little")
+    if access.kind in (Kind.FULL, Kind.SCALAR):
+        return memory
+    return np.tile(memory.repeat(access.inner), size // (access.channels * access.inner))
+
+
+def _write(access: Access, address: int, size: int, result: NDArray[Any]) -> None:
+    if access.kind is Kind.BITS:
+        result = np.packbits(result, bitorder="little")
+    elif access.kind is not Kind.FULL:
+        result = result.reshape(-1, access.channels, access.inner).sum((0, 2), dtype=np.float64)
+    _memory(access, address, size)[:] = result
