@@ -1,4 +1,4 @@
-"""Trains a conv net with 4-bit weights and activations on the digits. Each channel learns its own step size."""
+"""Trains a conv net with 4-bit weights and activations on the digits. Each channel learns its step size."""
 
 import math
 
@@ -25,9 +25,7 @@ def main():
     net = nn.Sequential(block(1, 16, 1), block(16, 32, 2), nn.Flatten(), nn.Linear(32 * 4 * 4, 10))
     train_and_score(net, epochs=10, rate=3e-3)
     scale = net[1][2].scale
-    print(
-        f"The last activations' step sizes began at 0.25, and now run from {scale.min():.3f} to {scale.max():.3f}"
-    )
+    print(f"The last step sizes began at 0.25, and now run from {scale.min():.3f} to {scale.max():.3f}")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,8 @@ def test_an_op_of_the_catalogue(show):
 
 def test_a_users_op_with_a_plot(show, tmp_path):
     (tmp_path / "mine.py").write_text(
-        'import gradsmith as gs\n@gs.op\ndef root(x, *, k):\n    "[red]stays[/red]"\n    return k * gs.sqrt(x)\n'
+        "import gradsmith as gs\n@gs.op\n"
+        'def root(x, *, k):\n    "[red]stays[/red]"\n    return k * gs.sqrt(x)\n'
     )
     code, text = show("mine.py:root", "--plot", "root.png")
     assert code == 0

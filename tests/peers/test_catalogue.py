@@ -43,7 +43,7 @@ def rows(peer):
 
 @pytest.mark.parametrize(("peer", "theirs", "ours"), [row for peer in MODULES for row in rows(peer)])
 def test_a_row_gives_the_same_values_and_gradients(peer, theirs, ours):
-    # Steps of 1/16 land on every edge and tie. Each point meets both signs of dy, and a scale below the bound.
+    # Steps of 1/16 land on every edge and tie. Each meets both signs of dy, and a scale below the bound.
     x = (torch.arange(-56, 57) / 16).repeat(4)
     dy = torch.tensor([1, -0.5, 2, -1]).repeat_interleave(113)
     scale = torch.tensor([0.5, 0.5, 0.0625, 0.0625]).repeat_interleave(113)

@@ -61,7 +61,7 @@ def _find(name: str) -> object:
             f"Did you mean `{one}`? " for one in difflib.get_close_matches(name, ops.__all__, n=1)
         )
         raise GradsmithError(
-            f"The catalogue has no `{name}`.\n{close}`gradsmith show` lists it; name your own op as file.py:name."
+            f"The catalogue has no `{name}`.\n{close}`gradsmith show` lists it. Name yours as file.py:name."
         )
     return getattr(ops, name)
 

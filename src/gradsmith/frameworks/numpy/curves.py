@@ -72,14 +72,14 @@ def sample(definition: Definition, given: Mapping[str, Any]) -> Curves:
 def _settings(definition: Definition, given: Mapping[str, Any]) -> dict[str, Any]:
     signature = definition.signature
     signature.check_known(given)
-    axis, *others = signature.inputs
+    axis = signature.inputs[0]
     settings = {name: 1 if value is REQUIRED else value for name, value in signature.defaults.items()}
     settings.update({**_TYPICAL.get(definition.op, {}), **given})
     for name in signature.inputs:
         if name in given if name == axis else not isinstance(settings[name], numbers.Real):
             raise GradsmithError(
                 f"A plot of `{definition.name}` runs along `{axis}`, and cannot take this `{name}`.\n"
-                f"Pass only numbers, for the options and the other inputs: {', '.join(others) or 'it has none'}."
+                f"Pass only numbers, for the options and the other inputs."
             )
     del settings[axis]
     return settings
