@@ -38,6 +38,8 @@ class Backend:
     # No compiler fuses a multiplication into an addition, or reorders arithmetic.
     rounds_each_step = True
     flushes_denormals = False
+    # The same seed gives the same draws again.
+    reseeds = True
     # How many random ops of each kind to run. Graph compilers get fewer.
     random_ops = 48
     # Sizes that cross this back end's vector, block and thread boundaries.

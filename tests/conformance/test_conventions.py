@@ -211,8 +211,9 @@ def test_noise_is_uniform_seeded_and_the_same_in_backward(backend):
     assert y.max() < 1
     assert np.abs(np.sort(y, None) - np.linspace(0, 1, y.size)).max() < 0.035
     assert (backend.run(op, x).value != y).mean() > 0.99
-    backend.seed(1)
-    assert_same(backend.run(op, x).value, y)
+    if backend.reseeds:
+        backend.seed(1)
+        assert_same(backend.run(op, x).value, y)
 
 
 def test_two_draws_are_independent(backend):
