@@ -1,0 +1,131 @@
+"""Writes a graph as the source of a MindSpore function, and of the Cell that gives it its gradient.
+
+The source suits every mode, dtype, device and size. It needs only the names in `GLOBALS`, which come from
+MindSpore and from `operators`.
+"""
+
+from collections.abc import Sequence
+
+from gradsmith.compiler import source
+from gradsmith.compiler.differentiate import Backward, Usage
+from gradsmith.compiler.graph import Graph, Node, leaf, substitute, walk
+from gradsmith.compiler.simplify import lower
+
+_SAME_NAME = "abs sqrt floor ceil round trunc log erf erfc sin cos atan"
+_MENDED = "exp expm1 log1p tanh"
+DIALECT = source.Dialect(
+    {
+        **source.OPERATORS,
+        **{name: f"ops.{name}(a)" for name in _SAME_NAME.split()},
+        **{name: f"{name}(a)" for name in _MENDED.split()},
+        "and": "ops.logical_and(a, b)",
+        "or": "ops.logical_or(a, b)",
+        "not": "ops.logical_not(a)",
+        "where": "ops.select(a, b, c)",
+        "pow": "ops.pow(a, b)",
+        "div": "divide(a, b)",
+        "fmod": "fmod(a, b)",
+    },
+    constant="number(a, dtype)",
+)
+GLOBALS = ("ms", "nn", "ops", "number", "divide", "fmod", *_MENDED.split(), "rounded", "spread", "sum_to")
+RESERVED = frozenset({*GLOBALS, *DIALECT.reserved, "self", "result", "out", "dout", "parts"})
+
+
+def define(header: str, body: Sequence[str]) -> str:
+    """A function or class. Its body may hold others."""
+    return "\n    ".join([f"{header}:", *(line for part in body for line in part.splitlines())]) + "\n"
+
+
+def as_tuple(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def function_source(name: str, graph: Graph, usage: Usage) -> str:
+    """`name(dtype, result, *inputs)` computes in `dtype`, and returns a tuple of new tensors in `result`.
+
+    Each has the shape of all the inputs. `usage` may be empty: what it knows of shapes only saves work.
+    """
+    names = source.Names({*RESERVED, name})
+    parameters = {node: names.fresh(node.attr) for node in graph.inputs}
+    outputs = lower(graph, DIALECT.templates).outputs
+    order = walk(outputs)
+    # A constant is listed as a leaf, whose "name" is the call that makes it from its text.
+    constants = {node: leaf("") for node in order if node.op == "const" and not node.is_condition}
+    statements, results = source.listing(
+        Graph(name, (*graph.inputs, *constants.values()), substitute(outputs, constants)),
+        DIALECT,
+        [*parameters.values(), *(f"number('{node.attr!r}', dtype)" for node in constants)],
+        names,
+    )
+    for index, node in enumerate(outputs):
+        lacking = _lacking(node, graph, usage)
+        if not lacking and (not node.args or node in outputs[:index]):
+            results[index] += " * number('1', dtype)"
+        for other in lacking:
+            results[index] = f"spread({results[index]}, {parameters[other]})"
+    casts = [f"{own} = ops.cast({own}, dtype)" for node, own in parameters.items() if node in order]
+    returned = as_tuple([f"rounded({result}, result)" for result in results])
+    header = f"def {name}(dtype, result, {', '.join(parameters.values())})"
+    return define(header, [*casts, *statements, f"return {returned}"])
+
+
+def cell_source(
+    name: str,
+    graph: Graph,
+    backward: Backward,
+    forward: str,
+    stages: Sequence[str],
+    *,
+    bits: Sequence[Node] = (),
+    reserved: Sequence[str] = (),
+) -> str:
+    """A stateless Cell that returns the graph's outputs, and then `bits`, as a tuple.
+
+    `forward` and each of `stages` is a call that returns a tuple, with `{}` for the inputs of its graph.
+    `reserved` lists the global names that those calls use.
+    """
+    names = source.Names({*RESERVED, *reserved, name})
+    named = {node: names.fresh(node.attr) for node in (*graph.inputs, *backward.dys, *bits)}
+    parameters = ", ".join(named[node] for node in graph.inputs)
+    body = [f"{named[node]} = dout[{index}]" for index, node in enumerate(backward.dys)]
+    body += [f"{named[node]} = out[{index}]" for index, node in enumerate(bits, len(graph.outputs))]
+    body += _stage_lines(graph, backward, stages, named, names)
+    # Graph mode would pass None on as it is, so an input with no gradient gets zeros.
+    gradients = [
+        f"ops.zeros_like({named[node]})"
+        if gradient is None
+        else f"rounded({named[gradient]}, {named[node]}.dtype)"
+        for node, gradient in zip(graph.inputs, backward.gradients, strict=True)
+    ]
+    methods = [
+        define(f"def construct(self, {parameters})", [f"return {forward.format(parameters)}"]),
+        define(f"def bprop(self, {parameters}, out, dout)", [*body, f"return {as_tuple(gradients)}"]),
+    ]
+    return define(f"class {name}(nn.Cell)", ["\n".join(methods)])
+
+
+def _stage_lines(
+    graph: Graph, backward: Backward, calls: Sequence[str], named: dict[Node, str], names: source.Names
+) -> list[str]:
+    lines = []
+    for stage, call in zip(backward.stages, calls, strict=True):
+        lines.append(f"parts = {call.format(', '.join(named[node] for node in stage.graph.inputs))}")
+        for index, (node, like) in enumerate(stage.sums):
+            shapes = [f"{named[graph.inputs[position]]}.shape" for position in like]
+            term = f"sum_to({', '.join([f'parts[{index}]', *shapes])})"
+            if node in named:
+                term = f"{named[node]} + {term}"
+            else:
+                named[node] = names.fresh(node.attr)
+            lines.append(f"{named[node]} = {term}")
+    return lines
+
+
+def _lacking(output: Node, graph: Graph, usage: Usage) -> list[Node]:
+    """The inputs that `output` has to be broadcast against, to have the shape of them all."""
+    full = [graph.inputs[position] for position in sorted(usage.full)]
+    if full:
+        return full[:1] if output.leaves.isdisjoint(full) else []
+    shaped = [node for position, node in enumerate(graph.inputs) if position not in usage.scalar]
+    return [node for node in shaped if node not in output.leaves]

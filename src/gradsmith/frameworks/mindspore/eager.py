@@ -1,0 +1,135 @@
+"""Runs tasks in PyNative mode."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, mint, ops
+from mindspore.graph.api import _pynative_executor
+
+from gradsmith.compiler.differentiate import Stage
+from gradsmith.compiler.graph import Node
+from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.mindspore import operators, portable
+from gradsmith.frameworks.mindspore.fusing import Compiled
+from gradsmith.frameworks.mindspore.tasks import NUMBER, Route, Task
+from gradsmith.frameworks.mindspore.tensors import DTYPES
+
+Step = Callable[[Sequence[Any]], Sequence[Tensor]]
+
+
+def run(task: Task, values: Sequence[Any], arity: int) -> Sequence[Tensor]:
+    """The task's outputs. Only the first `arity` values can have a gradient."""
+    if not _pynative_executor.requires_grad():
+        return _step(task)(values)
+    results = Gradsmith.apply(task, arity, *values)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def gradients(route: Route, known: Mapping[Node, Any]) -> list[Tensor | None]:
+    """Runs a backward so that it can itself be differentiated."""
+
+    def run_stage(stage: Stage, values: list[Any]) -> list[Tensor]:
+        task = route.stages[stage]
+        results = run(task, values, len(values))
+        shapes = [route.specs[node].shape for node, _ in stage.sums]
+        return [
+            result if spec.shape == shape else operators.sum_to(result, shape)
+            for result, spec, shape in zip(results, task.outputs, shapes, strict=True)
+        ]
+
+    results = route.plan.backward.run(dict(known), run_stage)
+    return [
+        result
+        if result is None or result.dtype == DTYPES[spec.dtype]
+        else operators.rounded(result, DTYPES[spec.dtype])
+        for result, spec in zip(results, route.task.inputs, strict=True)
+    ]
+
+
+class Gradsmith(ms._Function):  # type: ignore[misc]
+    # A Cell with `bprop` would keep every input and the result until backward.
+    @staticmethod
+    def forward(ctx: Any, task: Task, arity: int, *values: Any) -> Any:
+        needs = ctx.needs_input_grad[2 : 2 + arity]
+        route = task.route(frozenset([position for position, needed in enumerate(needs) if needed]))
+        results = _step(route.forward)(values)
+        count = len(task.outputs)
+        saved = {task.graph.inputs[position]: values[position] for position in route.plan.saved}
+        saved.update(zip(route.plan.bits, results[count:], strict=True))
+        tensors = {node: value for node, value in saved.items() if type(value) is not float}
+        ctx.state = route, list(tensors), {node: saved[node] for node in saved if node not in tensors}
+        ctx.save_for_backward(*tensors.values())
+        return results[0] if count == 1 else tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        route, leaves, numbers = ctx.state
+        tensors = zip((*route.plan.backward.dys, *leaves), (*dys, *ctx.saved_tensors), strict=True)
+        return (None, None, *gradients(route, {**numbers, **dict(tensors)}))
+
+
+def _step(task: Task) -> Step:
+    if "step" not in task.cache:
+        task.cache["step"] = Launch(task).run if task.fused else partial(_evaluate, task)
+    step: Step = task.cache["step"]
+    return step
+
+
+def _evaluate(task: Task, values: Sequence[Any]) -> Sequence[Tensor]:
+    compute = DTYPES[task.compute]
+    tensors = [operators.number(repr(value), compute) if type(value) is float else value for value in values]
+    return portable.function(task)(compute, DTYPES[task.outputs[0].dtype], *tensors)
+
+
+class Launch:
+    """Calls a task's kernel on the memory of tensors."""
+
+    def __init__(self, task: Task):
+        self._task, self._compiled = task, Compiled(task)
+        self._tensors = [
+            (position, spec.stored.shape, DTYPES[spec.stored.dtype])
+            for position, spec in enumerate(task.inputs)
+            if spec.dtype != NUMBER
+        ]
+        self._outputs = [(spec.stored.shape, DTYPES[spec.stored.dtype]) for spec in task.outputs]
+
+    def run(self, values: Sequence[Any]) -> list[Tensor]:
+        task, compiled = self._task, self._compiled
+        # Allocations first: they queue behind the inputs, so that there is one wait for them all.
+        outputs = [mint.empty(shape, dtype=dtype) for shape, dtype in self._outputs]
+        arguments, held = list(values), []
+        for position, shape, dtype in self._tensors:
+            tensor = values[position]
+            # A hook, or the `sens` of `GradOperation`, may have handed in anything.
+            if tensor.shape != shape:
+                raise self._error(position, f"has the shape {tensor.shape}, where {shape} is due")
+            if position in compiled.expanded:
+                tensor = ops.broadcast_to(ops.cast(tensor, DTYPES[task.compute]), task.shape)
+            elif tensor.dtype != dtype:
+                tensor = ops.cast(tensor, dtype)
+            if not tensor.is_contiguous():
+                tensor = tensor.contiguous()
+            held.append(tensor)
+            arguments[position] = tensor.data_ptr() or self._late_address(position, tensor)
+        arguments += [output.data_ptr() for output in outputs]
+        if compiled.kernel.call(compiled.geometry.address, 1, *arguments):
+            raise MemoryError(f"no memory for the partial sums of `{task.graph.name}`")
+        return outputs
+
+    def _late_address(self, position: int, tensor: Tensor) -> int:
+        """A tensor from an initializer has no memory until it is first used."""
+        if tensor.has_init:
+            tensor.init_data()
+        address: int = tensor.data_ptr()
+        if not address:
+            raise self._error(position, "has no memory")
+        return address
+
+    def _error(self, position: int, fault: str) -> GradsmithError:
+        graph = self._task.graph
+        return GradsmithError(
+            f"`{graph.inputs[position].attr}` of `{graph.name}` {fault}.\n"
+            f"Hooks and `sens` must keep a tensor's shape, and its storage must last until backward."
+        )

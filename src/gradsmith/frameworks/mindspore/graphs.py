@@ -1,0 +1,148 @@
+"""Ops in compiled graphs: GRAPH_MODE and `ms.jit`.
+
+MindSpore parses source and never runs it. So a call asks `specialise` for a function, which is generated here
+from the operands' shapes and dtypes.
+"""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mindspore as ms
+
+from gradsmith.frameworks import operands
+from gradsmith.frameworks.mindspore import cells, custom, fusing, portable, rules
+from gradsmith.frameworks.mindspore.specialise import is_exporting, register, specialise
+from gradsmith.frameworks.mindspore.tasks import DYNAMIC, NUMBER, Spec
+from gradsmith.frameworks.mindspore.tensors import Call, Symbol
+from gradsmith.kernels import cpu
+from gradsmith.language.config import kernels_enabled_everywhere
+from gradsmith.language.definition import Definition
+from gradsmith.language.op import Op
+
+# Below this many elements, MindSpore's own operators are as quick as a custom one.
+SMALLEST_FUSED = 1
+
+
+class Source:
+    """A function of `(inputs, options)` in the making, and the objects that it names."""
+
+    def __init__(self) -> None:
+        self._scope: dict[str, Any] = {}
+
+    def name(self, value: Any) -> str:
+        name = f"held{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+    def load(self, body: Sequence[str]) -> Callable[..., Any]:
+        text = cells.define("def call(inputs, options)", body)
+        function: Callable[..., Any] = portable.load(text, self._scope).call
+        return function
+
+    def call(self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+        """Statements that return the op's result."""
+        this, statements, names = self._operands(definition, args, kwargs)
+        try:
+            cell = rules.cell(this.task(fused=why_not_fused(this) is None).route(this.wanted))
+        except cpu.CannotLoad as error:
+            cpu.give_up(error)
+            return self.call(definition, args, kwargs)
+        return [*statements, f"return {self.name(cell)}({', '.join(names)})[0]"]
+
+    def vjp(
+        self, definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> list[str]:
+        this, statements, names = self._operands(definition, args, kwargs)
+        this.check_dy(dy)
+        compute = this.dtypes.compute
+        task = this.task(fused=why_not_fused(this) is None, result=compute)
+        route = task.route(this.wanted, has_forward=False)
+        upstream = _spread(_converted(dy, compute), names)
+        statements.append(
+            f"all = {self.name(rules.cell(route))}.bprop({', '.join(names)}, (), ({upstream},))"
+        )
+        gradients = route.plan.backward.gradients[: this.program.arity]
+        picked = ["None" if gradient is None else f"all[{i}]" for i, gradient in enumerate(gradients)]
+        return [*statements, f"return {cells.as_tuple(picked)}"]
+
+    def _operands(
+        self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Call, list[str], list[str]]:
+        """The call, statements that make a float tensor of each operand and draw, and the names of those."""
+        program, values = definition.bind(args, kwargs)
+        this = Call(program, values)
+        compute = this.dtypes.compute
+        known = [value.value if isinstance(value, Symbol) else float(value) for value in values]
+        operands.warn_if_lost(program, known, this.dtypes.result)
+        names = [f"x{position}" for position in range(len(this.specs))]
+        expressions = [
+            _converted(value, compute if spec.dtype == NUMBER else spec.dtype)
+            for value, spec in zip(values, this.specs, strict=False)
+        ]
+        for like, spec in zip(program.noise, this.specs[len(values) :], strict=True):
+            shape = str(spec.shape)
+            if DYNAMIC in spec.shape:
+                shape = _spread(_converted(0.0, compute), [names[position] for position in like]) + ".shape"
+            expressions.append(f"ops.cast(ops.rand({shape}), ms.{compute})")
+        this.specs = [Spec((), compute) if spec.dtype == NUMBER else spec for spec in this.specs]
+        return this, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
+
+
+def _converted(value: Any, dtype: str) -> str:
+    if not isinstance(value, Symbol):
+        return f"number('{float(value)!r}', ms.{dtype})"
+    return value.expression if value.dtype == dtype else f"ops.cast({value.expression}, ms.{dtype})"
+
+
+def _spread(expression: str, others: Sequence[str]) -> str:
+    for other in others:
+        expression = f"spread({expression}, {other})"
+    return expression
+
+
+def why_not_fused(this: Call) -> str | None:
+    if DYNAMIC not in this.shape and math.prod(this.shape) < SMALLEST_FUSED:
+        return f"the result has fewer than {SMALLEST_FUSED:,} elements"
+    if (
+        is_exporting()
+        or os.environ.get("MS_COMPILER_CACHE_ENABLE") == "1"
+        or ms.get_context("enable_compile_cache")
+    ):
+        return "the graph goes to a file, and kernels last only as long as their process"
+    return fusing.why_not(this, kernels_enabled_everywhere()) or custom.unavailable()
+
+
+class _Method:
+    """`__call__` or `vjp` of one op."""
+
+    def __init__(self, op: Op[...], name: str):
+        self._op, self._name = op, name
+
+    def eager(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        return getattr(type(self._op), self._name)(self._op, *inputs, **options)
+
+    def compiled(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        source, definition = Source(), self._op._definition
+        if self._name == "vjp":
+            return source.load(source.vjp(definition, inputs[0], inputs[1:], options))
+        return source.load(source.call(definition, inputs, options))
+
+
+def make_parsable(op: Op[...]) -> None:
+    """Gives the op methods that MindSpore can parse. They still work as Python, in every framework."""
+    for name in ("__call__", "vjp"):
+        if name not in vars(op):
+            vars(op)[name] = _parsable(_Method(op, name))
+
+
+def _parsable(target: _Method) -> Callable[..., Any]:
+    key = register(target)
+
+    def method(*inputs: Any, **options: Any) -> Any:
+        return specialise(key, inputs, options)(inputs, options)
+
+    # MindSpore would compile two like calls once, and they would draw the same noise.
+    vars(method).update(target=target, __function_forbid_reuse__=True)
+    return method

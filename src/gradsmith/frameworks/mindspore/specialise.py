@@ -1,0 +1,88 @@
+"""The primitive through which Python code decides what a graph holds, while MindSpore compiles it."""
+
+import sys
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
+from typing import Any, Protocol
+
+import mindspore as ms
+from mindspore import Tensor, ops
+
+from gradsmith.frameworks.mindspore.tensors import Symbol, name_of
+
+
+class Target(Protocol):
+    """Both methods lead to a function of `(inputs, options)`, the tuple and the dict of one call."""
+
+    def eager(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        """Is that function, for PyNative."""
+
+    def compiled(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        """Returns it, for a graph. Its arguments are constants and symbols."""
+
+
+# A graph can hold a string, but not an object.
+_TARGETS: "weakref.WeakValueDictionary[str, Target]" = weakref.WeakValueDictionary()
+
+
+def unique_name() -> str:
+    return f"gradsmith_{uuid.uuid4().hex}"
+
+
+def register(target: Target) -> str:
+    key = unique_name()
+    _TARGETS[key] = target
+    return key
+
+
+class _Specialise(ops.PrimitiveWithInfer):  # type: ignore[misc]
+    """Like an `ms.constexpr` function, but it sees the shapes and dtypes of what is not constant."""
+
+    def __init__(self) -> None:
+        super().__init__("gradsmith_specialise")
+        self.set_const_prim(True)
+        self.add_prim_attr("constexpr_prim", True)
+        self.add_prim_attr("forbid_reuse_result", True)
+
+    def __call__(self, key: str, inputs: Any, options: Any) -> Callable[..., Any]:
+        return _TARGETS[key].eager
+
+    def __infer__(self, key: Any, inputs: Any, options: Any) -> dict[str, Any]:
+        positional = [
+            _operand(f"inputs[{index}]", value, dtype)
+            for index, (value, dtype) in enumerate(zip(inputs["value"], inputs["dtype"], strict=True))
+        ]
+        named = {
+            name: _operand(f"options[{name!r}]", value, dtype)
+            for (name, value), dtype in zip(options["value"].items(), options["dtype"], strict=True)
+        }
+        function = _TARGETS[key["value"]].compiled(tuple(positional), named)
+        return {"dtype": None, "shape": None, "value": function}
+
+
+specialise = _Specialise()
+
+
+def _operand(expression: str, value: Any, dtype: Any) -> Any:
+    if isinstance(value, Tensor):
+        return Symbol(expression, value.shape, name_of(value.dtype))
+    if value is None and dtype in ms.common.dtype.number_type:
+        return Symbol(f"ops.scalar_to_tensor({expression}, ms.float64)")
+    return value
+
+
+def is_exporting() -> bool:
+    """Whether the graph is for a file. MindSpore has no flag for it, and may compile on another thread."""
+    return any(
+        frame.f_code.co_name == "export" and frame.f_globals.get("__name__", "").startswith("mindspore.")
+        for innermost in sys._current_frames().values()
+        for frame in _stack(innermost)
+    )
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
