@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-main test-mxnet test-peers demo bench clean
+.PHONY: test lint test-main test-mxnet test-peers test-gpu compile-gpu bench-gpu demo bench clean
 
 test: lint test-main test-mxnet
 
@@ -22,13 +22,25 @@ test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
 test-peers: .venv-peers/peers.done
 	.venv-peers/bin/pytest -q tests/peers/test_*.py
 
+# These two need an NVIDIA GPU, and fail without one.
+test-gpu: .venv/gpu.done
+	$(BIN)/pytest -q tests/gpu/test_*.py
+	$(BIN)/pytest -q tests/conformance --frameworks cuda
+
+bench-gpu: .venv/gpu.done
+	$(BIN)/python -m benchmarks.gpu
+
+# Compiles the whole catalogue for sm_80 and sm_90. It needs no GPU.
+compile-gpu: .venv/gpu.done
+	$(BIN)/python -m scripts.compile_gpu
+
 demo: .venv/demo.done
 	$(BIN)/python examples/binary_digits.py
 
 bench: .venv/main.done
 	$(BIN)/python -m benchmarks.ops
 
-.venv/%.done: requirements/%.txt requirements/common.txt pyproject.toml
+.venv/%.done: requirements/%.txt requirements/common.txt requirements/gpu.txt pyproject.toml
 	$(install)
 
 .venv-mxnet/%.done: requirements/%.txt requirements/common.txt pyproject.toml

@@ -24,8 +24,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--frameworks",
         type=lambda text: text.split(","),
-        default=[name for name in FRAMEWORKS if name != "mxnet"],
-        help="the frameworks that the conformance suite runs on (default: all but mxnet)",
+        default=[*(name for name in FRAMEWORKS if name != "mxnet"), "triton"],
+        help="the frameworks that the conformance suite runs on (default: all but mxnet and cuda)",
     )
 
 
