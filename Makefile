@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-main test-mxnet test-peers test-gpu compile-gpu bench-gpu demo bench clean
+.PHONY: test lint test-main test-mxnet test-peers test-torch-range test-gpu compile-gpu bench-gpu demo bench clean
 
 test: lint test-main test-mxnet
 
@@ -21,6 +21,16 @@ test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
 
 test-peers: .venv-peers/peers.done
 	.venv-peers/bin/pytest -q tests/peers/test_*.py
+
+# The torch tests on the oldest and the newest release that pyproject.toml claims.
+test-torch-range:
+	set -e; for version in 2.9.1 2.14.1; do \
+		$(PYTHON) -m venv .venv-torch-$$version; \
+		.venv-torch-$$version/bin/python -m pip install --quiet --disable-pip-version-check -e . \
+			torch==$$version -r requirements/common.txt $$(grep '^onnx' requirements/main.txt); \
+		OMP_WAIT_POLICY=PASSIVE .venv-torch-$$version/bin/pytest -q --frameworks torch \
+			tests/frameworks/torch tests/conformance; \
+	done
 
 # These two need an NVIDIA GPU, and fail without one.
 test-gpu: .venv/gpu.done
