@@ -1,0 +1,53 @@
+"""Keeps a framework's graph compiler from changing what an op means.
+
+XLA and TensorFlow's Grappler turn `x / c` into a product and regroup arithmetic, and XLA fuses a product into
+a sum. They may do so in one of forward and backward and not in the other, which then disagree on a
+condition. Each rewrite matches an operation together with its arguments, so hiding the arguments stops it.
+"""
+
+import math
+import re
+
+from gradsmith.compiler.graph import Graph, Node, apply, walk, where
+from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.simplify import lower
+from gradsmith.compiler.source import Dialect
+
+_ROUNDING = {"add", "sub", "mul", "sqrt", *(name for name, one in PRIMITIVES.items() if not one.exact)}
+_JUMPS = ("floor", "ceil", "round", "trunc", "fmod")
+
+
+def fenced(dialect: Dialect) -> Dialect:
+    """The dialect, with two more functions for its user to supply.
+
+    `fence(a)` is `a`, and `divisor(b, a)` is `b` wherever the dividend `a` is not NaN. The compiler must see
+    through neither, and must not be able to tell that a divisor is one number for many elements.
+    """
+    templates = {
+        name: re.sub(r"\b[ab]\b", r"fence(\g<0>)", text) if name in _ROUNDING else text
+        for name, text in dialect.templates.items()
+    }
+    return Dialect({**templates, "div": "fence(a) / divisor(b, a)"}, dialect.constant)
+
+
+def deciding_exactly(graph: Graph, dialect: Dialect) -> Graph:
+    """The graph's values, with no fused multiply-add on the way to a condition or a jump.
+
+    LLVM does that fusing, and sees through any fence that is free. This one can cost a pass over memory, so
+    it stands only where the last bit can change a decision.
+    """
+    outputs = lower(graph, dialect.templates).outputs
+    order = walk(outputs)
+    deciding = set(walk(node for node in order if node.is_condition or node.op in _JUMPS))
+    new: dict[Node, Node] = {}
+    for node in order:
+        args = [new[arg] for arg in node.args]
+        if node in deciding and node.op in ("add", "sub"):
+            args = [_rounded_first(arg) for arg in args]
+        new[node] = apply(node.op, *args) if args else node
+    return Graph(graph.name, graph.inputs, tuple(new[output] for output in outputs))
+
+
+def _rounded_first(term: Node) -> Node:
+    # An input may be a product too, in the caller's code.
+    return where(apply("eq", term, term), term, math.nan) if term.op in ("mul", "neg", "leaf") else term

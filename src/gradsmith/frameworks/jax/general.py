@@ -1,0 +1,165 @@
+"""Runs any graph so that its derivatives, of every order, come from our rules and never from JAX's.
+
+`custom_vjp` has no forward mode. With `custom_jvp` alone JAX would transpose our tangent itself, which puts a
+zero in front of an infinite slope, and cannot express a rule that is not linear in `dy`. So the tangent is a
+primitive: its value is our forward mode, and its transpose is our backward. Both are graphs, run from here.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate, tangents
+from gradsmith.compiler.graph import Graph
+from gradsmith.frameworks.jax import portable
+
+
+@dataclass(frozen=True)
+class Task:
+    graph: Graph
+    compute: str
+    result: str
+
+    def backward(self, wanted: Sequence[int]) -> Backward:
+        # With nothing said of shapes, one backward serves every batch and shard that a transform makes.
+        return differentiate(self.graph, Usage(frozenset(wanted)))
+
+    def __repr__(self) -> str:
+        return self.graph.name
+
+
+def run(task: Task, values: Sequence[Any]) -> list[Array]:
+    key = ("jax", task.compute, task.result)
+    if key not in task.graph.cache:
+        task.graph.cache[key] = _differentiable(task)
+    results: list[Array] = task.graph.cache[key](*values)
+    return results
+
+
+def gradients(
+    task: Task, wanted: Sequence[int], dys: Sequence[Array], values: Sequence[Array]
+) -> list[Array | None]:
+    """For each input, in the compute dtype. They can themselves be differentiated."""
+
+    def run_stage(stage: Stage, operands: list[Array]) -> list[Array]:
+        results = run(Task(stage.graph, task.compute, task.compute), operands)
+        return [
+            portable.summed(result, portable.broadcast([values[i] for i in like], task.compute))
+            for result, (_, like) in zip(results, stage.sums, strict=True)
+        ]
+
+    backward = task.backward(wanted)
+    known = dict(zip((*backward.dys, *task.graph.inputs), (*dys, *values), strict=True))
+    return backward.run(known, run_stage)
+
+
+def _differentiable(task: Task) -> Callable[..., list[Array]]:
+    def value(*values: Array) -> list[Array]:
+        results = portable.evaluate(task.graph, values, task.compute)
+        return [portable.rounded(result, jnp.dtype(task.result)) for result in results]
+
+    def with_tangents(values: Sequence[Array], directions: Sequence[Any]) -> tuple[list[Array], list[Array]]:
+        moving = tuple(i for i, direction in enumerate(directions) if not isinstance(direction, SymbolicZero))
+        linear = _Linear.of(task, moving)
+        operands = [*(values[i] for i in linear.kept), *(directions[i] for i in moving)]
+        # Through `function`, or a second derivative would be JAX's own.
+        return function(*values), _TANGENT.bind(*operands, linear=linear)
+
+    value.__name__ = value.__qualname__ = task.graph.name
+    function = jax.custom_jvp(value)
+    function.defjvp(with_tangents, symbolic_zeros=True)
+    return jax.jit(function, inline=True)
+
+
+@dataclass(frozen=True)
+class _Linear:
+    """The tangent primitive's operands: the inputs at `kept`, then a tangent for each input at `moving`."""
+
+    task: Task
+    moving: tuple[int, ...]
+    kept: tuple[int, ...]
+
+    @staticmethod
+    def of(task: Task, moving: tuple[int, ...]) -> "_Linear":
+        # JAX saves what is kept. Of an input that backward does not read, the tangent tells the type.
+        backward = task.backward(moving)
+        kept = (i for i, node in enumerate(task.graph.inputs) if i not in moving or backward.reads(node))
+        return _Linear(task, moving, tuple(kept))
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Array], Sequence[Any]]:
+        """Every input, with zeros for those not kept, and the tangents."""
+        directions = operands[len(self.kept) :]
+        values = dict(zip(self.kept, operands, strict=False))
+        for position, direction in zip(self.moving, directions, strict=True):
+            if position not in values:
+                kind = direction.aval if ad.is_undefined_primal(direction) else jax.typeof(direction)
+                values[position] = ad.zeros_like_aval(kind)
+        return [values[position] for position in sorted(values)], directions
+
+
+def _forward_mode(*operands: Array, linear: _Linear) -> list[Array]:
+    values, directions = linear.split(operands)
+    return run(replace(linear.task, graph=tangents(linear.task.graph, linear.moving)), [*values, *directions])
+
+
+def _types(*kinds: Any, linear: _Linear) -> list[Any]:
+    traced = jax.make_jaxpr(lambda *operands: portable.broadcast(operands, linear.task.result))(*kinds)
+    return list(traced.out_avals) * len(linear.task.graph.outputs)
+
+
+def _transposed(dys: Sequence[Any], *operands: Any, linear: _Linear) -> list[Array | None]:
+    if all(isinstance(dy, ad.Zero) for dy in dys):
+        return [None] * len(operands)
+    values, directions = linear.split(operands)
+    found = gradients(linear.task, linear.moving, [ad.instantiate_zeros(dy) for dy in dys], values)
+    results: list[Array | None] = [None] * len(linear.kept)
+    for position, direction in zip(linear.moving, directions, strict=True):
+        gradient = found[position] if ad.is_undefined_primal(direction) else None
+        results.append(None if gradient is None else portable.rounded(gradient, direction.aval.dtype))
+    return results
+
+
+def _differentiated(operands: Sequence[Array], directions: Sequence[Any], *, linear: _Linear) -> Any:
+    moving = [i for i, direction in enumerate(directions) if not isinstance(direction, ad.Zero)]
+
+    def forward_mode(*moved: Array) -> list[Array]:
+        changed = dict(zip(moving, moved, strict=True))
+        return _forward_mode(*(changed.get(i, operand) for i, operand in enumerate(operands)), linear=linear)
+
+    _, results = jax.jvp(forward_mode, [operands[i] for i in moving], [directions[i] for i in moving])
+    return _TANGENT.bind(*operands, linear=linear), results
+
+
+def _batched(operands: Sequence[Array], axes: Sequence[int | None], *, linear: _Linear) -> Any:
+    """To an elementwise graph a batch is just one more axis, in front of all that broadcast."""
+    rank = max(jnp.ndim(operand) - (axis is not None) for operand, axis in zip(operands, axes, strict=True))
+    aligned = [
+        operand
+        if axis is None
+        else jnp.expand_dims(jnp.moveaxis(operand, axis, 0), range(1, 2 + rank - operand.ndim))
+        for operand, axis in zip(operands, axes, strict=True)
+    ]
+    # An input and its tangent need one shape, though only one of them may be batched.
+    for second, position in enumerate(linear.moving, len(linear.kept)):
+        if position in linear.kept:
+            first = linear.kept.index(position)
+            aligned[first], aligned[second] = jnp.broadcast_arrays(aligned[first], aligned[second])
+    results = _TANGENT.bind(*aligned, linear=linear)
+    return results, [0] * len(results)
+
+
+_TANGENT: Any = Primitive("gradsmith_tangent")
+_TANGENT.multiple_results = True
+_TANGENT.def_impl(_forward_mode)
+_TANGENT.def_abstract_eval(_types)
+mlir.register_lowering(_TANGENT, mlir.lower_fun(_forward_mode, multiple_results=True))
+ad.primitive_transposes[_TANGENT] = _transposed
+ad.primitive_jvps[_TANGENT] = _differentiated
+batching.primitive_batchers[_TANGENT] = _batched

@@ -1,0 +1,92 @@
+"""A graph's values, as generated source in JAX's own operators, for XLA to fuse."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from gradsmith.compiler import source
+from gradsmith.compiler.graph import Graph
+from gradsmith.frameworks.fences import deciding_exactly, fenced
+from gradsmith.frameworks.jax.dialect import DIALECT
+
+_FENCED = fenced(DIALECT)
+_HALVES = (jnp.float16, jnp.bfloat16)
+
+
+def number(value: float, dtype: str) -> Any:
+    with np.errstate(over="ignore"):
+        return np.asarray(value).astype(dtype)
+
+
+def evaluate(graph: Graph, values: Sequence[Array], compute: str) -> list[Array]:
+    """The outputs in the dtype `compute`, each of the type that all the values broadcast to."""
+    if "jax" not in graph.cache:
+        scope = {"jnp": jnp, "lax": lax, "divisor": _divisor}
+        graph.cache["jax"] = source.function(
+            deciding_exactly(graph, _FENCED), _FENCED, scope, ["number", "fence"]
+        )
+    function: Callable[..., tuple[Array, ...]] = graph.cache["jax"]
+    widened = [_widened(value, compute) for value in values]
+    # Adding this changes nothing, and LLVM drops it once XLA has done its rewriting.
+    nothing = _hidden(number(-0.0, compute))
+    with jax.numpy_rank_promotion("allow"):
+        results = function(
+            lambda value: _hidden(number(value, compute)), lambda value: value + nothing, *widened
+        )
+    like = broadcast(widened, compute)
+    return [spread(result, like) for result in results]
+
+
+def spread(value: Array, like: Array) -> Array:
+    """`value` broadcast against `like`: in shape, in sharding, and over the devices of a `shard_map`."""
+    return value if jax.typeof(value) == jax.typeof(like) else jnp.where(True, value, like)
+
+
+def broadcast(values: Sequence[Array], dtype: str) -> Array:
+    """Any array of the type that the values broadcast to."""
+    return reduce(spread, [jnp.asarray(value, dtype) for value in values]) if values else jnp.zeros((), dtype)
+
+
+def summed(value: Array, like: Array) -> Array:
+    """The reverse of `spread`: `value` summed to the type of `like`."""
+    if jax.typeof(value) == jax.typeof(like):
+        return value
+    total: Array = jax.vjp(lambda small: spread(small, value), like)[1](value)[0]
+    return total
+
+
+def rounded(value: Array, dtype: Any) -> Array:
+    """`value` in `dtype`, rounded once."""
+    if value.dtype == jnp.float64 and dtype in _HALVES:
+        # XLA goes through float32, which can land on a tie between two halves. A value cut to 13 bits, with
+        # the last one set if any were lost, stays on its side of the tie.
+        exact = lax.stop_gradient(value)
+        bits = exact.view(jnp.int64)
+        lost = bits & (2**40 - 1)
+        odd = ((bits - lost) | (jnp.sign(lost) << 40)).view(jnp.float64)
+        value -= jnp.where(jnp.isfinite(exact), exact - odd, 0)
+    return value.astype(dtype)
+
+
+def _widened(value: Array, compute: str) -> Array:
+    wide = jnp.asarray(value, compute)
+    # It may be a constant of the caller's `jit`.
+    wide = wide if wide.ndim else _hidden(wide)
+    if value.dtype not in _HALVES:
+        return wide
+    # XLA may hand over a half that it never rounded, in one of forward and backward and not in the other.
+    return lax.reduce_precision(wide, np.finfo(compute).nexp, jnp.finfo(value.dtype).nmant)
+
+
+def _hidden(constant: Any) -> Any:
+    """XLA would regroup constants, and drop `+ 0`, which changes -0.0."""
+    return lax.optimization_barrier(constant)  # type: ignore[no-untyped-call]
+
+
+def _divisor(divisor: Array, dividend: Array) -> Array:
+    return jnp.where(dividend == dividend, divisor, dividend)
