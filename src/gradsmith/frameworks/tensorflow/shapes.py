@@ -1,0 +1,63 @@
+"""Broadcasting, and its reverse, where a graph may know a size or even a rank only when it runs."""
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from gradsmith.frameworks.tensorflow.portable import Tensor
+
+
+class Shape(NamedTuple):
+    static: Any  # a `tf.TensorShape`
+    dynamic: Tensor | None = None  # only where `static` is incomplete
+
+    def sizes(self) -> Tensor:
+        return tf.constant(self.static.as_list(), tf.int32) if self.dynamic is None else self.dynamic
+
+
+SCALAR = Shape(tf.TensorShape(()))
+
+
+def shape_of(value: Tensor) -> Shape:
+    if isinstance(value, float):
+        return SCALAR
+    return Shape(value.shape, None if value.shape.is_fully_defined() else tf.shape(value))
+
+
+def broadcast(shapes: Iterable[Shape]) -> Shape:
+    """Raises ValueError if the known sizes do not broadcast."""
+    return reduce(_broadcast_pair, shapes, SCALAR)
+
+
+def spread(value: Tensor, shape: Shape) -> Tensor:
+    if _is_surely(value, shape):
+        return value
+    return _knowing(tf.broadcast_to(value, shape.sizes()), shape)
+
+
+def summed(value: Tensor, shape: Shape) -> Tensor:
+    if _is_surely(value, shape):
+        return value
+    sizes = shape.sizes()
+    _, axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(value), s1=sizes)
+    return _knowing(tf.reshape(tf.reduce_sum(value, axes), sizes), shape)
+
+
+def _broadcast_pair(a: Shape, b: Shape) -> Shape:
+    if a.static.rank == 0 or b.static.rank == 0:
+        return b if a.static.rank == 0 else a
+    static = tf.broadcast_static_shape(a.static, b.static)
+    return Shape(
+        static, None if static.is_fully_defined() else tf.broadcast_dynamic_shape(a.sizes(), b.sizes())
+    )
+
+
+def _is_surely(value: Tensor, shape: Shape) -> bool:
+    return shape.dynamic is None and bool(value.shape == shape.static)
+
+
+def _knowing(value: Tensor, shape: Shape) -> Tensor:
+    value.set_shape(shape.static)
+    return value
