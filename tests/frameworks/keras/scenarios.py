@@ -1,0 +1,123 @@
+"""What has to work on each of Keras's backends. A process has one, so this runs in three."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import gradsmith as gs
+import gradsmith.keras
+
+PINNED = Path(__file__).parents[2] / "fixtures" / "keras" / "release-0.1.keras"
+X = np.random.default_rng(0).standard_normal((16, 3), np.float32)
+
+
+@gs.op
+def shifted(x, shift, *, gain=1.0):
+    return gain * (x + shift)
+
+
+def model_of_every_kind(own=shifted):
+    """The pinned file is this model, saved on JAX after `assign([0.5, 0.25, 2])` on the weight of `prelu`."""
+    inputs = keras.Input((3,))
+    x = gs.keras.Layer(gs.ops.prelu, weight=gs.Param(0.25, shape=3, axis=-1), name="prelu")(inputs)
+    x = gs.keras.Layer(own, shift=gs.Buffer([1, 0, -1], axis=1, persistent=False), gain=gs.Buffer(2))(x)
+    x = gs.keras.Layer(gs.ops.rrelu, lower=0.25, upper=0.75)(x)
+    x = keras.layers.Dense(3, activation=gs.ops.leaky_relu, kernel_initializer="identity")(x)
+    return keras.Model(inputs, gs.ops.lower_bound(x, -0.015) + gs.ops.swiglu(inputs, up=x))
+
+
+def expected(weight):
+    x = 2 * (np.where(X > 0, X, weight * X) + np.array([1, 0, -1]))
+    x = np.where(x > 0, x, 0.005 * x)
+    return np.maximum(x, -0.015) + X / (1 + np.exp(-X)) * x
+
+
+def assert_predicts(model, values):
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(model(X)), values, rtol=1e-5, atol=1e-6)
+
+
+def fit_and_save(folder):
+    model = model_of_every_kind()
+    assert_predicts(model, expected(0.25))
+    model.compile("sgd", "mse")
+    model.fit(X, X, batch_size=8, verbose=0)
+    assert (model.get_layer("prelu").weight.numpy() != 0.25).all()
+    model.save(folder / f"{keras.backend.backend()}.keras")
+    np.save(folder / f"{keras.backend.backend()}.npy", model.predict(X, verbose=0))
+
+
+def load_others(folder):
+    """The backends whose models load here."""
+    paths = sorted(path for path in folder.glob("*.keras") if path.stem != keras.backend.backend())
+    for path in paths:
+        assert_predicts(keras.saving.load_model(path), np.load(path.with_suffix(".npy")))
+    pinned = keras.saving.load_model(PINNED, custom_objects={"my_project.ops:shifted": shifted})
+    assert_predicts(pinned, expected(np.array([0.5, 0.25, 2])))
+    return [path.stem for path in paths]
+
+
+def trainer(layer):
+    """A function that finds the layer's gradient at 0.75, by one step of Keras's own training."""
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer=keras.initializers.Constant(0.75))
+    model = keras.Sequential([keras.Input((1,)), dense, layer])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: y)
+
+    def gradient():
+        dense.kernel.assign([[0.75]])
+        model.train_on_batch(np.ones((1, 1)), np.ones((1, 1)))
+        return 0.75 - dense.kernel.numpy().item()
+
+    return gradient
+
+
+def training_follows_the_rule_and_the_options():
+    plain, buffered = (gs.keras.Layer(gs.ops.sign_ste, clip=clip) for clip in (0.25, gs.Buffer(1)))
+    gradient = trainer(buffered)
+    assert gradient() == 1
+    buffered.clip = 0.5
+    assert gradient() == 0
+
+    gradient = trainer(plain)
+    plain.clip = 1.0
+    assert gradient() == 1
+    if keras.backend.backend() == "torch":
+        plain.clip = 0.5
+        assert gradient() == 0
+    else:
+        with pytest.raises(gs.GradsmithError, match=r"(?s)`clip` of `sign_ste` cannot change.*gs.Buffer"):
+            plain.clip = 0.5
+        assert plain.clip == 1
+
+
+def a_callback_changes_an_option_or_is_told_how():
+    layer, refusals = gs.keras.Layer(gs.ops.leaky_relu, slope=gs.Buffer(1)), []
+
+    class Annealing(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            try:
+                layer.slope = 0.5
+            except gs.GradsmithError as error:
+                refusals.append(str(error))
+                self.model.layers[-1].slope = 0.5
+
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), layer])
+    model.compile("sgd", "mse")
+    model.fit(X, X, verbose=0, callbacks=[Annealing()])
+    assert layer.slope.numpy() == 0.5
+    assert len(refusals) == (keras.backend.backend() == "jax")
+
+
+def each_step_draws_new_noise():
+    noisy = gs.op(lambda x: x * gs.uniform())
+    gradient = trainer(gs.keras.Layer(noisy))
+    assert len({gradient() for _ in range(3)}) == 3
+
+
+def run_all(folder):
+    training_follows_the_rule_and_the_options()
+    a_callback_changes_an_option_or_is_told_how()
+    each_step_draws_new_noise()
+    fit_and_save(Path(folder))
+    return load_others(Path(folder))
