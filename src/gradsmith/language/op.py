@@ -87,6 +87,11 @@ class Op(Generic[Parameters]):
         load("mindspore", "graphs").make_parsable(self)
         return True
 
+    @property
+    def __code__(self) -> Any:
+        """`ms.grad(op)` in MindSpore 2.10 reads it."""
+        return self._definition.function.__code__
+
     def __repr__(self) -> str:
         return f"<gradsmith op {self.__name__}({self._definition.signature})>"
 
