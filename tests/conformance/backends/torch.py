@@ -108,6 +108,28 @@ class Transformed(Torch):
         return self.array(torch.func.grad(lambda x: first(x).sum())(self.tensor(x)))
 
 
+class Compiled(Torch):
+    """Through Dynamo and AOTAutograd. Inductor would take seconds for every graph."""
+
+    sizes = (33,)
+    random_ops = 12
+    eager = second_order = catalogue = False
+
+    def __init__(self):
+        self.name, self.path = "torch-compile", "portable"
+
+    def call(self, op, *inputs, **options):
+        return self.wrap(lambda *inputs: op(*inputs, **options))(*inputs)
+
+    def on_path(self, inputs):
+        return nullcontext()
+
+    def wrap(self, module):
+        # Each op needs a graph, and Dynamo keeps only a few for one piece of code.
+        torch.compiler.reset()
+        return torch.compile(module, fullgraph=True, backend="aot_eager")
+
+
 class TorchModel(Model):
     def __init__(self, backend, layer):
         self.backend, self.layer, self.parent = backend, layer, torch.nn.Sequential(layer)
@@ -132,4 +154,4 @@ class TorchModel(Model):
         return {name.rpartition(".")[2]: self.backend.array(value) for name, value in state.items()}
 
 
-BACKENDS = [Torch("kernels"), Torch("portable"), Transformed()]
+BACKENDS = [Torch("kernels"), Torch("portable"), Transformed(), Compiled()]

@@ -31,7 +31,7 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any
         return tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
     this = tensors.checked(program, values).with_noise()
     operands.warn_if_lost(program, this.values, this.dtypes.result)
-    if exporting.is_active():
+    if not is_plain and exporting.is_active():
         return exporting.call(this)
     result = eager.call(program, this.values) if is_plain else None
     return general.call(this) if result is None else result

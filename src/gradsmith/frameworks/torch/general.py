@@ -84,11 +84,20 @@ def gradients(
 
     def run_stage(stage: Stage, values: list[Any]) -> list[Tensor]:
         results = run(Task(stage.graph, task.compute, task.compute, task.device), values)
-        return [
-            r.sum_to_size(inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)
-        ]
+        return [_sum_to(r, inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)]
 
     return inputs.rounded(backward.run(dict(known), run_stage))
+
+
+def _sum_to(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`sum_to_size` asks whether each size is 1, which a compiler cannot say of one that depends on data."""
+    if any(isinstance(size, torch.SymInt) for size in tensor.shape):
+        padded = (1,) * (tensor.dim() - len(shape)) + shape
+        ones = [axis for axis, size in enumerate(padded) if type(size) is int and size == 1]
+        tensor = tensor.sum(ones, keepdim=True) if ones else tensor
+        if tensor.shape == padded:
+            return tensor.reshape(shape)
+    return tensor.sum_to_size(shape)
 
 
 def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int | None]) -> tuple[Tensor, ...]:

@@ -13,6 +13,9 @@ from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, is_jit_tracing
 from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, State
 
+# A tuple, because torch 2.9's compiler cannot trace a union of types.
+_TENSORS = (Tensor, Proxy)
+
 
 class Layer(nn.Module):
     """An op as a module. Keywords bind its inputs and options, and become attributes of the same names.
@@ -61,7 +64,7 @@ class Layer(nn.Module):
             # At the root of a trace, `torch.fx` gives one proxy for all the arguments.
             args, kwargs = tuple(args[i] for i in range(len(signature.inputs) - len(bound))), {}
         inputs = layers.call_inputs(definition, bound, args, kwargs)
-        data = [value for value in inputs.values() if isinstance(value, Tensor | Proxy)]
+        data = [value for value in inputs.values() if isinstance(value, _TENSORS)]
         if data and isinstance(data[0], Proxy) and self._is_leaf_of(data[0].tracer):
             return self._as_node(data[0].tracer, args, kwargs)
         for name in bound:
@@ -94,7 +97,7 @@ class Layer(nn.Module):
 
     def _aligned(self, name: str, data: list[Any]) -> Any:
         value, axis = getattr(self, name), self._axes.get(name)
-        if not data or not isinstance(value, Tensor | Proxy):
+        if not data or not isinstance(value, _TENSORS):
             return value
         if isinstance(data[0], Proxy) or is_jit_tracing():
             # Sizes are symbolic here, and cannot be checked.

@@ -37,6 +37,9 @@ def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(value, float):
         # `torch.compile` keeps a symbolic number out of its guards only as a factor of a tensor.
         return torch.ones((), dtype=dtype, device=device) * value  # type: ignore[no-any-return]
+    if value == 0 and math.copysign(1, value) < 0:
+        # torch 2.13's compiler takes tensors full of 0.0 and of -0.0 for the same, and merges them.
+        return -torch.zeros((), dtype=dtype, device=device)
     if dtype == torch.float32 and abs(value) > torch.finfo(dtype).max:
         value = math.copysign(math.inf if abs(value) >= _FLOAT32_OVERFLOW else torch.finfo(dtype).max, value)
     return torch.full((), value, dtype=dtype, device=device)

@@ -56,11 +56,11 @@ def is_functionalizing() -> bool:
 
 
 def is_recording_operators() -> bool:
-    """Whether `make_fx` is at work, other than for `torch.compile`, which records our backward too."""
+    """Whether `make_fx` is at work, and not for `torch.compile`, which records our backward too."""
     module = sys.modules.get("torch.fx.experimental.proxy_tensor")
     if module is None or module.get_proxy_mode() is None:
         return False
-    return _compilation is None or _compilation() is None
+    return _compilation is None or _compilation() is None or torch.compiler.is_exporting()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

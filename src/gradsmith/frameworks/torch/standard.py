@@ -82,4 +82,5 @@ def _zero(x: Tensor, slope: Tensor, is_curved: bool) -> Tensor:
     if is_curved:
         # The slope is a constant here. At zero, this has no value and no slope, and an infinite curvature.
         moved = moved + moved**1.5
-    return moved.detach() - moved
+    # Decomposing an exported program removes every `detach`. The root's slope at zero then makes a NaN.
+    return moved.detach().abs().sqrt() - moved
