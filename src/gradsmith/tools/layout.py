@@ -9,6 +9,11 @@ if TYPE_CHECKING:
     from gradsmith.tools.report import Finding
 
 
+def figure(value: float | None) -> str:
+    """A number for a table's cell."""
+    return "" if value is None else f"{value:.3g}".replace("nan", "NaN")
+
+
 class Table(NamedTuple):
     """The first `text_columns` columns hold words, and the rest figures."""
 

@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+from collections import Counter
 
 import rich.box
 import rich.table
@@ -13,6 +14,8 @@ from rich.text import Text
 from gradsmith.tools.layout import Layout, Table
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+# One detach can leave hundreds of parameters without a gradient, and push everything else off the screen.
+_MOST_ALIKE = 10
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -23,11 +26,21 @@ def text(words: str, style: str = "") -> Text:
 
 def renderable(layout: Layout) -> RenderableType:
     parts: list[RenderableType] = [text(f"{layout.title}: {layout.summary}", "bold")]
+    counts: Counter[tuple[str, str]] = Counter()
     for finding in layout.findings:
+        counts[finding.severity, finding.code] += 1
+        if counts[finding.severity, finding.code] > _MOST_ALIKE:
+            continue
         heading = text(f"{finding.severity} {finding.code}", _STYLES[finding.severity])
         lines = [finding.message, *([f"Fix: {finding.fix}"] if finding.fix else [])]
         parts += [Text(), Text.assemble(heading, "  ", text(finding.where), overflow="fold")]
         parts.append(Padding(text("\n".join(lines)), (0, 0, 0, 2), expand=False))
+    for (severity, code), count in counts.items():
+        if count > _MOST_ALIKE:
+            more = (
+                f"{count - _MOST_ALIKE} more of {severity} {code} are in `.findings`, and in the JSON form."
+            )
+            parts += [Text(), text(more, _STYLES[severity])]
     for table in layout.tables:
         if table.in_terminal and table.rows:
             parts += [Text(), text(table.title, "bold"), grid(table)]

@@ -1,0 +1,66 @@
+"""What `gs.watch` costs: a step of DistilBERT against a plain one, and the time a call as calls multiply.
+
+pip install -r requirements/examples.txt
+python -m benchmarks.watch [distilbert | calls]
+"""
+
+import sys
+from functools import partial
+
+import torch
+from torch import nn
+
+import gradsmith as gs
+from benchmarks import timing
+
+BATCHES = ((1, 32), (4, 128))
+CALLS = (100, 1_000, 10_000)
+
+
+def watched(model, step):
+    with gs.watch(model) as run:
+        result = step()
+    run.assert_ok()
+    return result
+
+
+def distilbert():
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("distilbert/distilbert-base-uncased").train()
+
+    def step(tokens):
+        torch.manual_seed(0)
+        model.zero_grad()
+        loss = model(tokens).last_hidden_state.square().mean()
+        loss.backward()
+        return loss.item(), model.embeddings.LayerNorm.weight.grad.numpy()
+
+    rows = []
+    for shape in BATCHES:
+        plain = partial(step, torch.randint(1000, 20_000, shape))
+        contenders = {"plain": plain, "watched": partial(watched, model, plain)}
+        timing.assert_agree({name: contender() for name, contender in contenders.items()}, rtol=0, atol=0)
+        times = timing.measure(contenders, rounds=5)
+        ratio = times["watched"].median / times["plain"].median
+        rows.append((f"{shape[0]} x {shape[1]}", times["plain"], times["watched"], f"{ratio:.2f}"))
+    timing.show("Forward and backward of DistilBERT", ("tokens", "plain", "watched", "ratio"), rows)
+
+
+def calls():
+    cell, x = nn.RNNCell(8, 8), torch.randn(4, 8)
+
+    def step(count):
+        state = torch.zeros(4, 8)
+        for _ in range(count):
+            state = cell(x, state) + state / 2
+        state.sum().backward()
+
+    times = timing.measure({count: partial(watched, cell, partial(step, count)) for count in CALLS}, rounds=3)
+    rows = [(f"{count:,}", time, f"{time.median / count * 1e6:.0f} us") for count, time in times.items()]
+    timing.show("A watched step of a recurrent cell", ("calls", "step", "a call"), rows)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ("distilbert", "calls"):
+        {"distilbert": distilbert, "calls": calls}[name]()

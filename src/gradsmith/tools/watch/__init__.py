@@ -1,0 +1,35 @@
+"""`gs.watch`: where gradients flow, die and blow up.
+
+`tracker` follows module calls, `backward` their gradients and `memory` what they save. All three write to a
+`journal`. `nonfinite` and `health` draw findings from it, and `run` shows it through `tables` and `charts`.
+"""
+
+from typing import Any
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language import dispatch
+from gradsmith.tools.tree import Tree
+from gradsmith.tools.watch.journal import Options
+from gradsmith.tools.watch.run import Run
+
+
+def watch(
+    model: Any, *, every: int | None = None, memory: bool = True, scaler: Any = None, stop: bool = False
+) -> Run:
+    """Watches every module call of a torch Module or MindSpore Cell inside a `with` block.
+
+    `every=N` watches one training step in N. `memory=False` leaves saved tensors alone. `scaler` is the loss
+    scaler, if there is one. `stop=True` raises at the first NaN, with that call's `inputs` on the error.
+    """
+    tree = Tree(model, "`gs.watch`", ("torch", "mindspore"))
+    if every is not None and (isinstance(every, bool) or not hasattr(every, "__index__") or every < 1):
+        raise GradsmithError(
+            f"`every` is {every!r}, and must be a whole number of steps, from 1.\n"
+            f"Write `every=100` to watch one step in a hundred."
+        )
+    if scaler is not None and dispatch.load(tree.framework, "watching").scale_of(scaler) is None:
+        raise GradsmithError(
+            f"`scaler` is a `{type(scaler).__name__}`, which has no loss scale.\n"
+            f"Pass the `torch.amp.GradScaler` or the `mindspore.amp` loss scaler itself."
+        )
+    return Run(tree, Options(every, memory, scaler, stop))

@@ -1,0 +1,113 @@
+"""What a run remembers. It holds figures and names, never a tensor, unless `stop=True` asks for inputs."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gradsmith.tools.report import Finding
+from gradsmith.tools.watch.statistics import Statistics
+
+# Whole steps are forgotten, oldest first, beyond this many calls, or with `every` this many steps.
+KEPT_CALLS = 20_000
+KEPT_STEPS = 16
+
+
+class Options(NamedTuple):
+    every: int | None
+    memory: bool
+    scaler: Any
+    stop: bool
+
+
+class Event(NamedTuple):
+    hook: str
+    name: str
+    grad_enabled: bool
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call of one module. The gradients are those of the last backward pass that reached it."""
+
+    name: str
+    inputs: dict[str, Statistics]
+    outputs: dict[str, Statistics] = field(default_factory=dict)
+    output_grads: dict[str, Statistics] = field(default_factory=dict)
+    input_grads: dict[str, Statistics] = field(default_factory=dict)
+    blocked: float | None = None
+    saved_bytes: int | None = None
+    _parent: "Call | None" = field(default=None, repr=False)
+    _is_leaf: bool = field(default=True, repr=False)
+    # The non-zero elements of the gradient on its way in and out, where `blocked` is known.
+    _live: tuple[int, int] = field(default=(0, 0), repr=False)
+    # Whether it turned inputs that need a gradient into floats that have none.
+    _cuts: bool = field(default=False, repr=False)
+    _arguments: dict[str, Any] | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Parameter(Statistics):
+    grad: Statistics | None = None
+
+
+class Holding(NamedTuple):
+    """A parameter or buffer, as the module tree shows it."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    dtype: str
+    is_parameter: bool
+    trainable: bool
+    persistent: bool
+
+
+@dataclass(eq=False)
+class Step:
+    number: int
+    calls: list[Call] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    # The parameters' gradients.
+    grads: dict[str, Statistics] = field(default_factory=dict)
+    # To remove the hooks on this step's graph.
+    handles: list[Any] = field(default_factory=list)
+
+    def let_go(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
+
+
+class Journal:
+    def __init__(self, options: Options):
+        self.options = options
+        self.steps: deque[Step] = deque()
+        self.forgotten = 0
+        self._kept_calls = 0
+        self.values: dict[str, Statistics] = {}
+        self.grads: dict[str, Statistics] = {}
+        self.holdings: list[Holding] = []
+        # Each module's class, and whether it was training.
+        self.modules: dict[str, tuple[str, bool]] = {}
+        self.findings: dict[tuple[str, str, str], Finding] = {}
+        # The parameters that have had a gradient, and whether all the others should have had one too.
+        self.reached: set[str] = set()
+        self.expects_grads = False
+        self.saw_backward = False
+
+    def begin(self, number: int) -> None:
+        self._kept_calls += len(self.steps[-1].calls) if self.steps else 0
+        self.steps.append(Step(number))
+        most_steps = KEPT_STEPS if self.options.every else KEPT_CALLS
+        while len(self.steps) > most_steps or (self._kept_calls > KEPT_CALLS and len(self.steps) > 1):
+            oldest = self.steps.popleft()
+            oldest.let_go()
+            self._kept_calls -= len(oldest.calls)
+            self.forgotten += 1
+
+    def add(self, finding: Finding) -> None:
+        """Only the first of a kind in one place, so that a long run does not repeat itself."""
+        self.findings.setdefault((finding.code, finding.severity, finding.where), finding)
+
+    def latest(self) -> Step:
+        """The last step that had a backward pass, if any had."""
+        trained = (step for step in reversed(self.steps) if any(call.output_grads for call in step.calls))
+        return next(trained, self.steps[-1] if self.steps else Step(0))

@@ -1,0 +1,147 @@
+"""What `gs.watch` returns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import fields
+from typing import Any
+
+from gradsmith.errors import GradsmithError
+from gradsmith.tools.layout import Figure, Table
+from gradsmith.tools.report import Finding, Report
+from gradsmith.tools.tree import Tree, label
+from gradsmith.tools.watch import charts, health, tables
+from gradsmith.tools.watch.journal import Call, Event, Journal, Options, Parameter, Step
+from gradsmith.tools.watch.statistics import Statistics, as_data, size_of
+from gradsmith.tools.watch.tracker import Tracker
+
+_TENSORS = ("inputs", "outputs", "output_grads", "input_grads")
+
+
+class Run(Report):
+    """Watches while it is entered, and may be entered again. Read it at any time."""
+
+    def __init__(self, tree: Tree, options: Options):
+        self._tree = tree
+        self._journal = Journal(options)
+        self._tracker = Tracker(tree, self._journal)
+        self._running: AbstractContextManager[None] | None = None
+        self._logged: Step | None = None
+
+    def __enter__(self) -> "Run":
+        if self._running is not None:
+            raise GradsmithError("This run is already watching.\nEnter it again only after it has ended.")
+        running = self._tracker.running()
+        running.__enter__()
+        self._running = running
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.__exit__(*failure)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Each call of each module, in the order in which they began."""
+        return [call for step in self._journal.steps for call in step.calls]
+
+    @property
+    def events(self) -> list[Event]:
+        """Each firing of a hook, in order."""
+        return [event for step in self._journal.steps for event in step.events]
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """Each parameter's statistics as the last watched step used it, and its `grad`'s."""
+        return {
+            name: Parameter(
+                **{one.name: getattr(figures, one.name) for one in fields(Statistics)},
+                grad=self._journal.grads.get(name),
+            )
+            for name, figures in self._journal.values.items()
+        }
+
+    @property
+    def findings(self) -> list[Finding]:  # type: ignore[override]
+        found = dict(self._journal.findings)
+        unfinished = health.of_step(self._journal.steps[-1]) if self._running and self._journal.steps else ()
+        for finding in (*unfinished, *health.of_run(self._journal, self._tree)):
+            found.setdefault((finding.code, finding.severity, finding.where), finding)
+        return list(found.values())
+
+    def log(self, writer: Any, step: int) -> None:
+        """Sends the last watched step to a TensorBoard `SummaryWriter`, unless it has been sent already."""
+        if not hasattr(writer, "add_scalar"):
+            raise GradsmithError(
+                f"`log` needs a writer with `add_scalar`, and got a `{type(writer).__name__}`.\n"
+                f"Pass a `SummaryWriter`, from `torch.utils.tensorboard` or tensorboardX."
+            )
+        latest = self._journal.latest()
+        if latest is self._logged:
+            return
+        self._logged = latest
+        for tag, value in self._scalars(latest):
+            writer.add_scalar(tag, value, step)
+        for name, figures in latest.grads.items():
+            if figures.histogram and hasattr(writer, "add_histogram_raw"):
+                writer.add_histogram_raw(f"parameter_grad/{name}", global_step=step, **_buckets(figures))
+
+    def _scalars(self, step: Step) -> Iterator[tuple[str, float]]:
+        for name, calls in health.calls_by_module(step.calls).items():
+            row = tables.summary(calls)
+            for tag in ("output_std", "grad_norm", "blocked", "saved_bytes"):
+                if (value := getattr(row, tag)) is not None:
+                    yield f"{tag}/{label(name)}", value
+        for name, figures in self._journal.values.items():
+            yield f"parameter_norm/{name}", figures.norm
+        for name, figures in step.grads.items():
+            yield f"parameter_grad_norm/{name}", tables.norm_of([figures])
+
+    def _title(self) -> str:
+        return f"gs.watch of {type(self._tree.model).__name__}"
+
+    def _tables(self) -> Sequence[Table]:
+        return tables.of_journal(self._journal)
+
+    def _figures(self) -> Sequence[Figure]:
+        return charts.of_journal(self._journal)
+
+    def _data(self) -> dict[str, Any]:
+        journal = self._journal
+        return {
+            "calls": [_call_data(call, step) for step in journal.steps for call in step.calls],
+            "parameters": {
+                name: {**as_data(one), "grad": one.grad and as_data(one.grad)}
+                for name, one in self.parameters.items()
+            },
+            "modules": [
+                {"name": name, "type": kind, "training": training}
+                for name, (kind, training) in journal.modules.items()
+            ],
+            "tensors": [holding._asdict() for holding in journal.holdings],
+            "events": [event._asdict() for event in self.events],
+        }
+
+
+def _call_data(call: Call, step: Step) -> dict[str, Any]:
+    tensors = {key: {path: as_data(one) for path, one in getattr(call, key).items()} for key in _TENSORS}
+    return {
+        "name": call.name,
+        "step": step.number,
+        **tensors,
+        "blocked": call.blocked,
+        "saved_bytes": call.saved_bytes,
+    }
+
+
+def _buckets(figures: Statistics) -> dict[str, Any]:
+    size, bins = size_of(figures) - figures.nonfinite, len(figures.histogram)
+    return {
+        "min": figures.min,
+        "max": figures.max,
+        "num": size,
+        "sum": figures.mean * size,
+        "sum_squares": figures.norm * figures.norm,
+        "bucket_limits": [figures.min + (figures.max - figures.min) * (i + 1) / bins for i in range(bins)],
+        "bucket_counts": list(figures.histogram),
+    }

@@ -1,0 +1,281 @@
+"""Follows the module calls of a watched model."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from gradsmith.frameworks.watching import Base, Edge
+from gradsmith.language import dispatch
+from gradsmith.tools import nested
+from gradsmith.tools.tree import Tree, label
+from gradsmith.tools.watch import health
+from gradsmith.tools.watch.backward import Flow, Passes, Tap
+from gradsmith.tools.watch.journal import Call, Holding, Journal, Step
+from gradsmith.tools.watch.memory import Ledger
+from gradsmith.tools.watch.nonfinite import Origins, Taint
+from gradsmith.tools.watch.statistics import Measurer, Statistics
+
+
+@dataclass
+class _Frame:
+    """A call that has not yet returned. It has no `call` if it is not watched."""
+
+    name: str
+    call: Call | None = None
+    # Whether a checkpoint is running an earlier call again.
+    is_repeat: bool = False
+    taint: Taint = field(default_factory=Taint)
+    arguments: Any = None
+    inputs: dict[str, tuple[Edge, Base | None]] = field(default_factory=dict)
+    # The serial number of the first node that it makes, if it builds a graph.
+    since: int | None = None
+    is_saving: bool = False
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    # Of its children's results.
+    taps: dict[Hashable, Tap] = field(default_factory=dict)
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+
+
+class Tracker:
+    def __init__(self, tree: Tree, journal: Journal):
+        self._tree, self._journal, self._api = tree, journal, tree.api
+        self._hooks: Any = dispatch.load(tree.framework, "watching")
+        self._measure = Measurer(self._api, self._hooks.version_of)
+        self._origins = Origins(journal)
+        self._passes = Passes(journal, self._origins, self._measure, self._api, self._hooks)
+        self._ledger = Ledger(self._api.TENSOR, self._hooks.storage_of)
+        self._stack = _Stack()
+        self._number = -1
+        # The step in progress, if it is a watched one.
+        self._step: Step | None = None
+        self._is_due = True
+        self._was_inference = self._awaits_lazy = False
+        # This step's calls by their inputs, for a checkpoint to find them again.
+        self._originals: dict[Hashable, list[Call]] = {}
+        self._step_hooks = ExitStack()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._api.check(self._tree.model, "`gs.watch`")
+        self._is_due = True
+        try:
+            with self._hooks.listening(self._tree.modules, self):
+                yield
+        except Exception as error:
+            if better := self._hooks.explain(error):
+                raise better from error
+            raise
+        finally:
+            # An interrupt skips the forward hooks.
+            while self._stack.frames:
+                self._stack.frames.pop().cleanup.close()
+            for step in self._journal.steps:
+                step.let_go()
+            self._end_step()
+
+    def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        frames = self._stack.frames
+        caller = frames[-1] if frames else None
+        in_backward = self._api.backward_pass() is not None
+        self._passes.ran |= in_backward
+        frame = _Frame(name)
+        frames.append(frame)
+        if self._hooks.is_transformed():
+            self._journal.add(health.transformed())
+            return
+        if caller is None and not in_backward:
+            self._begin_step_if_due(name)
+        if self._step is None:
+            return
+        self._passes.log(self._step, "forward_pre", name)
+        frame.arguments = nested.arguments(args, kwargs)
+        tensors = nested.leaves(frame.arguments, self._api.TENSOR)
+        inputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
+        frame.call = self._original(name, inputs) if in_backward else None
+        frame.is_repeat = frame.call is not None
+        if frame.call is None:
+            self._add_call(self._step, frame, caller, inputs, tensors)
+        if self._hooks.grad_enabled():
+            edges = {path: self._hooks.edge_of(tensor) for path, tensor in tensors.items()}
+            frame.inputs = {p: (edge, self._hooks.base_of(tensors[p])) for p, edge in edges.items() if edge}
+            frame.since = self._hooks.next_serial()
+        if self._journal.options.memory and not frame.is_repeat:
+            self._count_saved(frame, caller)
+
+    def leave(self, name: str, result: Any) -> Any:
+        frames = self._stack.frames
+        if not frames or frames[-1].name != name:
+            return result
+        frame = frames.pop()
+        frame.cleanup.close()
+        caller, call, step = frames[-1] if frames else None, frame.call, self._step
+        if call is None or step is None:
+            if caller is None and step is None:
+                self._listen_for_backward(result)
+            return result
+        self._passes.log(step, "forward", name)
+        if caller is None and self._awaits_lazy:
+            self._read_model(step)
+        if not frame.is_repeat:
+            tensors = nested.leaves(result, self._api.TENSOR)
+            call.outputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
+            self._origins.leaving(call, frame.taint, caller and caller.taint)
+        if frame.since is not None and result is not None:
+            result = self._own(result, frame.since)
+            self._attach(step, call, frame, caller, result)
+        return result
+
+    def _begin_step_if_due(self, name: str) -> None:
+        """A step ends with its backward pass. In inference, each call of the model is one."""
+        is_inference = not name and not self._hooks.grad_enabled() and not self._tree.model.training
+        if self._is_due or self._passes.ran or (is_inference and self._was_inference):
+            self._end_step()
+            self._is_due = self._passes.ran = False
+            self._number += 1
+            if self._number % (self._journal.options.every or 1) == 0:
+                self._journal.begin(self._number)
+                self._origins.next_step()
+                self._step = self._journal.steps[-1]
+                self._read_model(self._step)
+        self._was_inference = is_inference
+
+    def _end_step(self) -> None:
+        step, self._step = self._step, None
+        self._step_hooks.close()
+        self._passes.abandon()
+        self._measure.forget()
+        self._originals.clear()
+        if step is not None:
+            for call in step.calls:
+                call._arguments = None
+            for finding in health.of_step(step):
+                self._journal.add(finding)
+
+    def _read_model(self, step: Step) -> None:
+        """Takes the parameters as this step uses them, before an optimiser has changed them."""
+        api, journal = self._api, self._journal
+        self._step_hooks.close()
+        members = self._tree.members()
+        ready = [(names, member) for names, member in members if api.is_ready(member.tensor)]
+        self._awaits_lazy = len(ready) < len(members)
+        journal.modules = {
+            name: (type(module).__name__, api.is_training(module))
+            for name, module in self._tree.modules.items()
+        }
+        journal.holdings = [
+            Holding(names, api.shape_of(one.tensor), api.dtype_of(one.tensor), *one[2:])
+            for names, one in ready
+        ]
+        parameters = {names[0]: member for names, member in ready if member.is_parameter}
+        journal.values = {name: self._measure(member.tensor) for name, member in parameters.items()}
+        self._ledger.exempt(member.tensor for member in parameters.values())
+        for name, member in parameters.items():
+            if member.trainable:
+                arrive = partial(self._passes.parameter, step, name)
+                self._step_hooks.callback(self._hooks.on_gradient(member.tensor, arrive).remove)
+
+    def _listen_for_backward(self, result: Any) -> None:
+        """All that a step costs when it is not watched: finding out when it is over."""
+
+        def note(gradients: object) -> None:
+            self._passes.ran = True
+
+        if self._hooks.grad_enabled() and not self._hooks.is_transformed():
+            for tensor in nested.leaves(result, self._api.TENSOR).values():
+                edge = self._hooks.edge_of(tensor)
+                if edge is not None and edge.node is not None:
+                    base = self._hooks.base_of(tensor)
+                    node = base.edge.node if base else edge.node
+                    self._step_hooks.callback(node.register_prehook(note).remove)
+
+    def _add_call(
+        self,
+        step: Step,
+        frame: _Frame,
+        caller: _Frame | None,
+        inputs: dict[str, Statistics],
+        tensors: dict[str, Any],
+    ) -> None:
+        call = frame.call = Call(frame.name, inputs, _parent=caller.call if caller else None)
+        step.calls.append(call)
+        self._originals.setdefault(_signature(frame.name, inputs), []).append(call)
+        if call._parent is not None:
+            call._parent._is_leaf = False
+        if self._journal.options.stop:
+            call._arguments = {path: self._api.snapshot(tensor) for path, tensor in tensors.items()}
+        frame.taint = self._origins.entering(call, caller.taint if caller else None)
+
+    def _original(self, name: str, inputs: dict[str, Statistics]) -> Call | None:
+        """The call that a checkpoint is repeating. Backward meets equal calls from the last to the first."""
+        calls = self._originals.get(_signature(name, inputs))
+        if not calls:
+            return None
+        calls.insert(0, calls.pop())
+        return calls[0]
+
+    def _count_saved(self, frame: _Frame, caller: _Frame | None) -> None:
+        is_nested = caller is not None and caller.is_saving
+        hooks = self._hooks.saving(self._packed, self._tree.modules[frame.name], is_nested)
+        if hooks is not None and frame.call is not None:
+            frame.cleanup.enter_context(hooks)
+            frame.call.saved_bytes, frame.is_saving = 0, True
+
+    def _packed(self, kept: Any) -> Callable[[], str]:
+        """Returns what to call at each unpacking, which gives the name of the module."""
+        frames, step = self._stack.frames, self._step
+        if step is None or not frames or frames[-1].call is None or frames[-1].is_repeat:
+            return lambda: label("")
+        self._passes.log(step, "pack", frames[-1].name)
+        return partial(self._unpacked, frames[-1].name, self._ledger.charge(frames[-1].call, kept))
+
+    def _unpacked(self, name: str, claims: object) -> str:
+        # The graph may outlive the `with` block.
+        if self._step is not None:
+            self._passes.log(self._step, "unpack", name)
+        return label(name)
+
+    def _own(self, result: Any, since: int) -> Any:
+        """A tensor that is only handed on gets a node, or its gradient would be that of all its users."""
+        if type(result) is tuple:
+            return tuple(self._own(item, since) for item in result)
+        if not isinstance(result, self._api.TENSOR) or (edge := self._hooks.edge_of(result)) is None:
+            return result
+        is_own = edge.node is not None and self._hooks.serial_of(edge.node) >= since
+        return result if is_own else self._hooks.alias(result)
+
+    def _attach(self, step: Step, call: Call, frame: _Frame, caller: _Frame | None, result: Any) -> None:
+        hooks, flow = self._hooks, Flow(self._passes, step, call)
+        tensors = nested.leaves(result, self._api.TENSOR)
+        outputs = {path: edge for path, one in tensors.items() if (edge := hooks.edge_of(one)) and edge.node}
+        for path, edge in outputs.items():
+            place = hooks.serial_of(edge.node), edge.slot
+            tap = frame.taps.get(place) or Tap(self._passes, step, edge, hooks.base_of(tensors[path]))
+            tap.listeners.append((flow, path))
+            (caller or frame).taps[place] = tap
+        inputs = {
+            path: [edge, base.edge] if base and base.is_modified() else [edge]
+            for path, (edge, base) in frame.inputs.items()
+        }
+        # A module may also leave a result, such as an extra loss, on itself or in an argument.
+        kept = vars(self._tree.modules[frame.name]).values()
+        aside = [one for one in kept if isinstance(one, self._api.TENSOR)]
+        aside += nested.leaves(frame.arguments, self._api.TENSOR).values()
+        roots = [edge.node for edge in (*outputs.values(), *map(hooks.edge_of, aside)) if edge and edge.node]
+        flow.attach(roots, frame.since or 0, inputs)
+        first_in, first_out = next(iter(call.inputs), ""), next(iter(call.outputs), "")
+        has_both = first_in in inputs and first_out in outputs
+        if has_both and call.inputs[first_in].shape == call.outputs[first_out].shape:
+            flow.compared = first_in, first_out
+        call._cuts = bool(inputs and tensors and not outputs)
+
+
+def _signature(name: str, inputs: dict[str, Statistics]) -> Hashable:
+    # As text, because NaN equals nothing.
+    return name, *(f"{figures.shape} {figures.mean} {figures.norm}" for figures in inputs.values())
