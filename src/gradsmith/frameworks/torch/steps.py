@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.torch import bits, portable
+from gradsmith.frameworks.torch import bits, gpu, portable
 from gradsmith.kernels import cpu
 from gradsmith.kernels.layout import Frame
 from gradsmith.language.config import KERNELS_OFF, kernels_enabled
@@ -30,10 +30,14 @@ class Pass:
     outputs: Sequence[Output]  # for the graph's floats, which come before its conditions
     compute: torch.dtype
     device: torch.device
+    # As at the op's call. CUDA's backward runs on a thread of autograd's, which does not see `gs.config`.
+    kernels: bool = True
 
     def why_no_kernel(self) -> str | None:
-        if not kernels_enabled():
+        if not (self.kernels and kernels_enabled()):
             return KERNELS_OFF
+        if gpu.serves(self.device):
+            return gpu.why_no_kernel(self)
         if self.device.type != "cpu":
             return f"there are no kernels for {self.device.type}"
         if (reason := cpu.unavailable()) is not None:
@@ -44,6 +48,8 @@ class Pass:
 
     def step(self, values: Sequence[Any]) -> Step:
         """A function for these values, and for any others with the same dtypes, shapes and strides."""
+        if self.kernels and kernels_enabled() and gpu.serves(self.device):
+            return gpu.step(self, values, self._run_portable)
         if self.why_no_kernel() is not None:
             return self._run_portable
         from gradsmith.frameworks.torch.launch import Launch

@@ -1,0 +1,64 @@
+"""Compiles kernels, for the current device or ahead of time.
+
+Triton's JIT would specialise on each call's arguments: it makes an integer 1 a constant, picks 32 or 64 bits
+by value, and passes every float as float32. Here the signature alone decides the binary, so the one that is
+checked, whether on the device or without one, is the one that runs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from gradsmith.compiler import source
+from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.simplify import lower
+from gradsmith.kernels.gpu import text
+from gradsmith.kernels.gpu.grid import ALIGNMENT, WARPS, Signature
+
+# (programs) -> a function of the kernel's arguments, which queues it on the current stream
+Start = Callable[[int], Callable[..., None]]
+
+# Roughly in instructions an element. Each is compiled eight times over.
+COST_LIMIT = 2000
+_LIBRARY_COST = 25
+_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "uint8": "u8",
+    "int32": "i32",
+    "int64": "i64",
+}
+
+
+class Kernel:
+    def __init__(self, graph: Graph, signature: Signature):
+        self.text = text.write(graph, signature)
+        self.module = source.load_module(self.text.module, {})
+
+    def compile(self, capability: int) -> Any:
+        """For a compute capability, such as 90. It needs no GPU."""
+        parameters = self.text.parameters
+        types = {one.name: "*" * one.is_pointer + _TYPES[one.dtype] for one in parameters}
+        hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, one in enumerate(parameters) if one.is_aligned}
+        return triton.compile(
+            ASTSource(getattr(self.module, self.text.name), types, attrs=hints),
+            target=GPUTarget("cuda", capability, 32),
+            options={"num_warps": WARPS, **text.OPTIONS},
+        )
+
+    def load(self) -> Start:
+        """For the current device, which must also be current whenever the kernel starts."""
+        compiled = self.compile(triton.runtime.driver.active.get_current_target().arch)
+        return lambda programs: compiled[programs, 1, 1]
+
+
+def is_too_large(graph: Graph) -> bool:
+    if "triton cost" not in graph.cache:
+        templates = [text.DIALECT.templates[node.op] for node in walk(lower(graph).outputs) if node.args]
+        graph.cache["triton cost"] = sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates)
+    return bool(graph.cache["triton cost"] > COST_LIMIT)
