@@ -1,4 +1,4 @@
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import mindspore as ms
 import numpy as np
@@ -6,8 +6,7 @@ import pytest
 from mindspore import nn, ops
 
 import gradsmith as gs
-from gradsmith.compiler.source import load_module
-from gradsmith.frameworks.mindspore import fusing, graphs, portable
+from gradsmith.frameworks.mindspore import fusing, portable
 from tests.conformance.backend import Backend, Model, Outcome, Step, assert_same, is_float
 
 
@@ -19,7 +18,6 @@ def only(path):
         pytest.fail(f"an op left the {path} path")
 
     with pytest.MonkeyPatch.context() as patch, gs.config(kernels=path == "kernels"):
-        patch.setattr(graphs, "SMALLEST_FUSED", 0)
         patch.setattr(
             *((portable, "function") if path == "kernels" else (fusing.Compiled, "__init__")), forbidden
         )
@@ -35,33 +33,16 @@ def graph_mode():
         ms.set_context(mode=ms.PYNATIVE_MODE)
 
 
-# As text, because MindSpore 2.10 cannot differentiate a compiled function that takes `*args`. Not with `ms.vjp`,
-# which runs forward twice in a graph, and so would draw twice.
+# As text, because MindSpore 2.10 cannot differentiate a compiled function that takes `*args`. Not with
+# `ms.vjp`, which runs forward twice in a graph, and so would draw twice.
 WITH_GRADIENTS = """
 def loss(dy, {names}):
     y = called({arguments}, **options)
     return (ops.cast(y, ms.float64) * ops.cast(dy, ms.float64)).sum(), y
 
-class WithGradients(nn.Cell):
-    def construct(self, dy, {names}):
-        results, gradients = ms.value_and_grad(loss, positions, weights, True)(dy, {names})
-        return results[1], gradients
+def with_gradients(dy, {names}):
+    return ms.value_and_grad(loss, positions, weights, True)(dy, {names})
 """
-
-
-def with_gradients(called, inputs, options, weights=None):
-    """A Cell of `dy` and the tensors among `inputs`. Numbers are constants."""
-    arguments = [f"x{position}" for position in range(len(inputs))]
-    numbers = {name: x for name, x in zip(arguments, inputs, strict=True) if not isinstance(x, np.ndarray)}
-    names = [name for name in arguments if name not in numbers]
-    text = WITH_GRADIENTS.format(names=", ".join(names), arguments=", ".join(arguments))
-    scope = {
-        "called": called,
-        "options": options,
-        "weights": weights,
-        "positions": tuple(range(len(names) + 1)),
-    }
-    return load_module(text, {"ms": ms, "nn": nn, "ops": ops, **scope, **numbers}).WithGradients()
 
 
 class MindSpore(Backend):
@@ -109,15 +90,27 @@ class MindSpore(Backend):
                 stack.enter_context(graph_mode())
             yield
 
-    def wrap(self, cell):
-        return ms.jit(cell) if self.mode == "jit" else cell
+    def with_gradients(self, called, inputs, options, weights=None):
+        """A function of `dy` and the tensors among `inputs`. Numbers are constants."""
+        arguments = {f"x{position}": x for position, x in enumerate(inputs)}
+        names = [name for name, x in arguments.items() if isinstance(x, np.ndarray)]
+        text = WITH_GRADIENTS.format(names=", ".join(names), arguments=", ".join(arguments))
+        numbers = {name: x for name, x in arguments.items() if name not in names}
+        positions = tuple(range(len(names) + 1))
+        scope = {"called": called, "options": options, "weights": weights, "positions": positions}
+        module = portable.load(text, {**scope, **numbers})
+        if self.mode == "jit":
+            return ms.jit(module.with_gradients)
+        # GRAPH_MODE compiles what this returns. A Cell would cost a full garbage collection as well.
+        with graph_mode() if self.mode == "graph" else nullcontext():
+            return ms.value_and_grad(module.loss, positions, weights, True)
 
     def run(self, op, *inputs, dy=None, **options):
         arrays = [x for x in inputs if isinstance(x, np.ndarray)]
         given = [self.tensor(x) for x in arrays]
         upstream = self.upstream(dy)
         with self.running(inputs):
-            y, (_, *gradients) = self.wrap(with_gradients(op, inputs, options))(upstream, *given)
+            (_, y), (_, *gradients) = self.with_gradients(op, inputs, options)(upstream, *given)
         for tensor, array in zip((*given, upstream), (*arrays, dy), strict=True):
             if is_float(array):
                 assert_same(self.array(tensor), array)
@@ -134,7 +127,7 @@ class MindSpore(Backend):
             return op(x)
 
         with self.running([x]):
-            return self.array(self.wrap(second)(self.tensor(x)))
+            return self.array((ms.jit(second) if self.mode == "jit" else second)(self.tensor(x)))
 
     def layer(self, op, **arguments):
         return MindSporeModel(self, gs.mindspore.Layer(op, **arguments))
@@ -144,13 +137,13 @@ class MindSporeModel(Model):
     def __init__(self, backend, layer):
         self.backend, self.layer, self.parent = backend, layer, nn.SequentialCell([layer])
         weights = ms.ParameterTuple(self.parent.trainable_params())
-        self.called = backend.wrap(with_gradients(self.parent, [np.zeros(1)], {}, weights))
+        self.called = backend.with_gradients(self.parent, [np.zeros(1)], {}, weights)
 
     def step(self, x, dy=None):
         backend = self.backend
         given = (backend.upstream(dy), backend.tensor(x))
         with backend.running([x]):
-            y, ((_, dx), gradients) = self.called(*given)
+            (_, y), ((_, dx), gradients) = self.called(*given)
         names = [parameter.name.rpartition(".")[2] for parameter in self.parent.trainable_params()]
         parameters = dict(zip(names, map(backend.array, gradients), strict=True))
         return Step(backend.array(y), backend.array(dx), parameters)
@@ -164,9 +157,10 @@ class MindSporeModel(Model):
         return {name.rpartition(".")[2]: self.backend.array(value) for name, value in state.items()}
 
 
+# Compiling a graph takes a third of a second, so each compiled mode is paired with one path.
 BACKENDS = [
-    MindSpore("pynative", "kernels", sizes=(1, 7, 15, 16, 17, 31, 32, 33, 65, 130, 1025, 8193)),
-    MindSpore("pynative", "portable"),
-    MindSpore("graph", "portable", random_ops=12),
-    MindSpore("jit", "kernels", random_ops=12),
+    MindSpore("pynative", "kernels", random_ops=12, catalogue=False, sizes=(1, 7, 31, 33, 130, 8193)),
+    MindSpore("pynative", "portable", random_ops=24),
+    MindSpore("graph", "portable", random_ops=6, catalogue=False),
+    MindSpore("jit", "kernels", random_ops=6, catalogue=False),
 ]

@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mindspore import Parameter, Tensor, ops
+from mindspore import Tensor, ops
+from mindspore.graph.jit_context import jit_context
 
 from gradsmith.compiler.program import Program
+from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import explain as explaining
 from gradsmith.frameworks import operands
 from gradsmith.frameworks.mindspore import eager, fusing, operators
 from gradsmith.frameworks.mindspore.tasks import NUMBER, Task
-from gradsmith.frameworks.mindspore.tensors import DTYPES, Call
+from gradsmith.frameworks.mindspore.tensors import DTYPES, Call, is_learned
 from gradsmith.kernels import cpu
 from gradsmith.kernels.layout import ITEM_SIZE
 from gradsmith.language.config import kernels_enabled
@@ -59,6 +61,11 @@ def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, 
 
 def _prepared(program: Program, given: Sequence[Any], for_vjp: bool = False) -> tuple[Call, Task, list[Any]]:
     """The checked call, its task, and the task's inputs."""
+    if jit_context():
+        raise GradsmithError(
+            f'`{program.name}` is called under `ms.jit(capture_mode="trace")`, which would drop its rule.\n'
+            f"Use the default capture mode."
+        )
     kept = program.graph.cache.get("mindspore") or program.graph.cache.setdefault("mindspore", {})
     key = (kernels_enabled() and not cpu.unavailable(), for_vjp, *map(_key, given))
     found = kept.get(key)
@@ -85,5 +92,5 @@ def _prepared(program: Program, given: Sequence[Any], for_vjp: bool = False) -> 
 def _key(value: Any) -> Any:
     """All that the checks and the choice of path depend on."""
     if isinstance(value, Tensor):
-        return value.shape, value.dtype, isinstance(value, Parameter) and value.requires_grad
+        return value.shape, value.dtype, is_learned(value)
     return type(value)

@@ -5,6 +5,7 @@ MindSpore and from `operators`.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 from gradsmith.compiler import source
 from gradsmith.compiler.differentiate import Backward, Usage
@@ -28,7 +29,8 @@ DIALECT = source.Dialect(
     },
     constant="number(a, dtype)",
 )
-GLOBALS = ("ms", "nn", "ops", "number", "divide", "fmod", *_MENDED.split(), "rounded", "spread", "sum_to")
+_HELPERS = "number divide fmod rounded spread sum_to zeros_like"
+GLOBALS = ("ms", "nn", "ops", *_MENDED.split(), *_HELPERS.split())
 RESERVED = frozenset({*GLOBALS, *DIALECT.reserved, "self", "result", "out", "dout", "parts"})
 
 
@@ -39,6 +41,13 @@ def define(header: str, body: Sequence[str]) -> str:
 
 def as_tuple(items: Sequence[str]) -> str:
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
+
+
+def shape_of(tensors: Sequence[str]) -> str:
+    """The shape that they broadcast to. Unless it is dynamic, a compiled graph computes nothing for it."""
+    if len(tensors) < 2:
+        return f"{tensors[0]}.shape" if tensors else "()"
+    return reduce("spread({}, {})".format, tensors, "number('0', ms.float32)") + ".shape"
 
 
 def function_source(name: str, graph: Graph, usage: Usage) -> str:
@@ -93,7 +102,7 @@ def cell_source(
     body += _stage_lines(graph, backward, stages, named, names)
     # Graph mode would pass None on as it is, so an input with no gradient gets zeros.
     gradients = [
-        f"ops.zeros_like({named[node]})"
+        f"zeros_like({named[node]})"
         if gradient is None
         else f"rounded({named[gradient]}, {named[node]}.dtype)"
         for node, gradient in zip(graph.inputs, backward.gradients, strict=True)
@@ -112,8 +121,7 @@ def _stage_lines(
     for stage, call in zip(backward.stages, calls, strict=True):
         lines.append(f"parts = {call.format(', '.join(named[node] for node in stage.graph.inputs))}")
         for index, (node, like) in enumerate(stage.sums):
-            shapes = [f"{named[graph.inputs[position]]}.shape" for position in like]
-            term = f"sum_to({', '.join([f'parts[{index}]', *shapes])})"
+            term = f"sum_to(parts[{index}], {shape_of([named[graph.inputs[i]] for i in like])})"
             if node in named:
                 term = f"{named[node]} + {term}"
             else:

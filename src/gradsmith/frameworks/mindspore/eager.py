@@ -1,11 +1,13 @@
 """Runs tasks in PyNative mode."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, mint, ops
+from mindspore._c_expression import MixedPrecisionType
 from mindspore.graph.api import _pynative_executor
 
 from gradsmith.compiler.differentiate import Stage
@@ -19,11 +21,22 @@ from gradsmith.frameworks.mindspore.tensors import DTYPES
 Step = Callable[[Sequence[Any]], Sequence[Tensor]]
 
 
+@contextmanager
+def _own_precision() -> Iterator[None]:
+    """Inside a Cell's `to_float`, MindSpore would cast the inputs of every operator that we call."""
+    _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
+    try:
+        yield
+    finally:
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
+
+
 def run(task: Task, values: Sequence[Any], arity: int) -> Sequence[Tensor]:
     """The task's outputs. Only the first `arity` values can have a gradient."""
-    if not _pynative_executor.requires_grad():
-        return _step(task)(values)
-    results = Gradsmith.apply(task, arity, *values)
+    with _own_precision():
+        if not _pynative_executor.requires_grad():
+            return _step(task)(values)
+        results = Gradsmith.apply(task, arity, *values)
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -34,18 +47,14 @@ def gradients(route: Route, known: Mapping[Node, Any]) -> list[Tensor | None]:
         task = route.stages[stage]
         results = run(task, values, len(values))
         shapes = [route.specs[node].shape for node, _ in stage.sums]
-        return [
-            result if spec.shape == shape else operators.sum_to(result, shape)
-            for result, spec, shape in zip(results, task.outputs, shapes, strict=True)
-        ]
+        return [operators.sum_to(result, shape) for result, shape in zip(results, shapes, strict=True)]
 
-    results = route.plan.backward.run(dict(known), run_stage)
-    return [
-        result
-        if result is None or result.dtype == DTYPES[spec.dtype]
-        else operators.rounded(result, DTYPES[spec.dtype])
-        for result, spec in zip(results, route.task.inputs, strict=True)
-    ]
+    with _own_precision():
+        results = route.plan.backward.run(dict(known), run_stage)
+        return [
+            None if result is None else operators.rounded(result, DTYPES[spec.dtype])
+            for result, spec in zip(results, route.task.inputs, strict=True)
+        ]
 
 
 class Gradsmith(ms._Function):  # type: ignore[misc]

@@ -4,7 +4,6 @@ MindSpore parses source and never runs it. So a call asks `specialise` for a fun
 from the operands' shapes and dtypes.
 """
 
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,16 +12,13 @@ import mindspore as ms
 
 from gradsmith.frameworks import operands
 from gradsmith.frameworks.mindspore import cells, custom, fusing, portable, rules
-from gradsmith.frameworks.mindspore.specialise import is_exporting, register, specialise
+from gradsmith.frameworks.mindspore.specialise import exported, register, specialise
 from gradsmith.frameworks.mindspore.tasks import DYNAMIC, NUMBER, Spec
 from gradsmith.frameworks.mindspore.tensors import Call, Symbol
 from gradsmith.kernels import cpu
 from gradsmith.language.config import kernels_enabled_everywhere
 from gradsmith.language.definition import Definition
 from gradsmith.language.op import Op
-
-# Below this many elements, MindSpore's own operators are as quick as a custom one.
-SMALLEST_FUSED = 1
 
 
 class Source:
@@ -59,7 +55,7 @@ class Source:
         compute = this.dtypes.compute
         task = this.task(fused=why_not_fused(this) is None, result=compute)
         route = task.route(this.wanted, has_forward=False)
-        upstream = _spread(_converted(dy, compute), names)
+        upstream = f"ops.broadcast_to({_converted(dy, compute)}, {cells.shape_of(names)})"
         statements.append(
             f"all = {self.name(rules.cell(route))}.bprop({', '.join(names)}, (), ({upstream},))"
         )
@@ -82,9 +78,7 @@ class Source:
             for value, spec in zip(values, this.specs, strict=False)
         ]
         for like, spec in zip(program.noise, this.specs[len(values) :], strict=True):
-            shape = str(spec.shape)
-            if DYNAMIC in spec.shape:
-                shape = _spread(_converted(0.0, compute), [names[position] for position in like]) + ".shape"
+            shape = cells.shape_of([names[i] for i in like]) if DYNAMIC in spec.shape else spec.shape
             expressions.append(f"ops.cast(ops.rand({shape}), ms.{compute})")
         this.specs = [Spec((), compute) if spec.dtype == NUMBER else spec for spec in this.specs]
         return this, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
@@ -96,17 +90,9 @@ def _converted(value: Any, dtype: str) -> str:
     return value.expression if value.dtype == dtype else f"ops.cast({value.expression}, ms.{dtype})"
 
 
-def _spread(expression: str, others: Sequence[str]) -> str:
-    for other in others:
-        expression = f"spread({expression}, {other})"
-    return expression
-
-
 def why_not_fused(this: Call) -> str | None:
-    if DYNAMIC not in this.shape and math.prod(this.shape) < SMALLEST_FUSED:
-        return f"the result has fewer than {SMALLEST_FUSED:,} elements"
     if (
-        is_exporting()
+        exported() is not None
         or os.environ.get("MS_COMPILER_CACHE_ENABLE") == "1"
         or ms.get_context("enable_compile_cache")
     ):

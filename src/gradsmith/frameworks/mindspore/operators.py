@@ -1,24 +1,37 @@
-"""What generated source calls besides MindSpore's own operators. All of it runs in graph mode too.
+"""What generated source calls besides MindSpore's own operators. Nothing here imports gradsmith.
 
-Nothing here imports gradsmith, so that a standalone module can hold a copy. The CPU operators of MindSpore 2.10
-are mended in float64, which other devices are spared.
+No function that a graph parses may branch or loop: when MindSpore 2.10 meets one again in a `bprop`, it fails
+with "The func graph is empty". So a `constexpr` function, which runs as Python, makes each choice.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
+from mindspore.ops.operations._inner_ops import DynamicBroadcastGradientArgs
 
 # A shape. While a graph is compiled, a dynamic size is None.
 Sizes = tuple[Any, ...]
+
+_sum = ops.ReduceSum(keep_dims=True, skip_mode=True)
+_axes_at_run_time = DynamicBroadcastGradientArgs()
+_ones_like = ops.OnesLike()
+zeros_like = ops.ZerosLike()
+# `ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This one is exact.
+fmod = ops.TruncateMod()
+
+
+def on_cpu() -> bool:
+    return bool(ms.get_context("device_target") == "CPU")
 
 
 @functools.lru_cache(maxsize=1024)
 def _constant(text: str, dtype: Any) -> Tensor:
     with np.errstate(over="ignore"):
-        return Tensor(np.array(float(text), ms.dtype_to_nptype(dtype)))
+        return Tensor(np.array(float(text), str(dtype).lower()))
 
 
 @ms.constexpr
@@ -27,106 +40,115 @@ def number(text: str, dtype: Any) -> Tensor:
     return _constant(text, dtype)
 
 
-@ms.constexpr
-def on_cpu() -> bool:
-    return bool(ms.get_context("device_target") == "CPU")
-
-
-def widened(x: Tensor) -> Tensor:
-    return ops.cast(x, ms.float64) if on_cpu() else x
-
-
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """On the CPU, a division by zero ignores the sign of the zero, and turns NaN into an infinity."""
-    if not on_cpu():
-        return a / b
+    """A division by zero ignores the sign of the zero, and turns NaN into an infinity."""
     return ops.select(b == number("0", b.dtype), a * ops.reciprocal(b), a / b)
 
 
-def fmod(a: Tensor, b: Tensor) -> Tensor:
-    """`ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This operator is exact."""
-    return ops.TruncateMod()(a, b)
-
-
 def exp(x: Tensor) -> Tensor:
-    """On the CPU, float32 `exp` is off by up to 15 ULP."""
-    return ops.cast(ops.exp(widened(x)), x.dtype)
+    """In float32, `ops.exp` is off by 10 ULP and more."""
+    return ops.cast(ops.exp(ops.cast(x, ms.float64)), x.dtype)
 
 
 def tanh(x: Tensor) -> Tensor:
-    """On the CPU, float32 `tanh` has four right digits."""
-    return ops.cast(ops.tanh(widened(x)), x.dtype)
+    """In float32, `ops.tanh` has four right digits."""
+    return ops.cast(ops.tanh(ops.cast(x, ms.float64)), x.dtype)
 
 
 def expm1(x: Tensor) -> Tensor:
-    """On the CPU, `ops.expm1` is exp(x) - 1, which cancels near 0."""
-    if not on_cpu():
-        return ops.expm1(x)
-    wide = widened(x)
-    half, one = number("0.5", wide.dtype), number("1", wide.dtype)
+    """`ops.expm1` is exp(x) - 1, which cancels near 0."""
+    wide = ops.cast(x, ms.float64)
+    half, one = number("0.5", ms.float64), number("1", ms.float64)
     return ops.cast(ops.tanh(wide * half) * (ops.exp(wide) + one), x.dtype)
 
 
 def log1p(x: Tensor) -> Tensor:
-    """On the CPU, `ops.log1p` is log(1 + x). This scales it by what the sum has kept of `x`."""
-    if not on_cpu():
-        return ops.log1p(x)
+    """`ops.log1p` is log(1 + x). This makes up for what the sum has lost of `x`."""
     one = number("1", x.dtype)
     total = x + one
     is_plain = ops.logical_or(total == one, x == number("inf", x.dtype))
     return ops.select(is_plain, x, ops.log(total) * (x / (total - one)))
 
 
-def rounded(x: Tensor, dtype: Any) -> Tensor:
-    """`x` in `dtype`, rounded once."""
-    if x.dtype != ms.float64 or dtype == ms.float64 or dtype == ms.float32:
-        return ops.cast(x, dtype)
-    # The cast goes through float32, which can land on a tie and take its far side. Mirroring that result in
-    # `x` finds the near side.
-    first = ops.cast(ops.cast(x, dtype), x.dtype)
-    second = ops.cast(ops.cast(x + (x - first), dtype), x.dtype)
-    return ops.cast(ops.select(ops.abs(x - second) < ops.abs(x - first), second, first), dtype)
+# The five functions above mend the CPU operators of MindSpore 2.10. Other devices take these in their place.
+UNMENDED = {"divide": ops.Div(), "exp": ops.exp, "tanh": ops.tanh, "expm1": ops.expm1, "log1p": ops.log1p}
 
 
 def spread(x: Tensor, like: Tensor) -> Tensor:
     """`x` broadcast against `like`, in memory of its own."""
-    return x * ops.ones_like(ops.cast(like, x.dtype))
+    return x * _ones_like(ops.cast(like, x.dtype))
+
+
+def rounded(x: Tensor, dtype: Any) -> Tensor:
+    """`x` in `dtype`, rounded once."""
+    return _rounding(x.dtype, dtype)(x, dtype)
+
+
+@ms.constexpr
+def _rounding(source: Any, target: Any) -> Callable[[Tensor, Any], Tensor]:
+    if source == target:
+        return _unchanged
+    if target in (ms.float32, ms.float64):
+        return _cast
+    return _cast_past_float32 if source == ms.float64 else _cast_at_run_time
+
+
+def _unchanged(x: Tensor, target: Any) -> Tensor:
+    return x
+
+
+def _cast(x: Tensor, dtype: Any) -> Tensor:
+    return ops.cast(x, dtype)
+
+
+def _cast_at_run_time(x: Tensor, dtype: Any) -> Tensor:
+    """The compiler would cast a constant through NumPy 2, for which it has no bfloat16."""
+    return ops.cast(ops.depend(x, x), dtype)
+
+
+def _cast_past_float32(x: Tensor, dtype: Any) -> Tensor:
+    """A cast through float32 can land on a tie, and take its far side. Mirroring that finds the near one."""
+    first = ops.cast(_cast_at_run_time(x, dtype), x.dtype)
+    second = ops.cast(ops.cast(x + (x - first), dtype), x.dtype)
+    return ops.cast(ops.select(ops.abs(x - second) < ops.abs(x - first), second, first), dtype)
+
+
+def sum_to(x: Tensor, shape: Sizes) -> Tensor:
+    """`x` summed over the axes along which `shape` was broadcast."""
+    return _summation(x.shape, shape)(x, shape)
 
 
 @ms.constexpr(check=False)
-def _sum_axes(shape: Sizes, targets: tuple[Sizes, ...]) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-    """How many leading axes go, the axes to sum, and those that dynamic sizes leave open until run time."""
-    lead = len(shape) - max(map(len, targets), default=0)
-    sizes = {
-        axis: {target[axis] for target in targets if len(target) >= -axis}
-        for axis in range(-len(shape), 0)
-        if shape[axis] != 1 or axis < lead - len(shape)
-    }
-    summed = tuple(axis for axis, own in sizes.items() if own <= {1})
-    return lead, summed, tuple(axis for axis, own in sizes.items() if None in own and own <= {1, None})
+def _summation(source: Sizes, target: Sizes) -> Callable[[Tensor, Sizes], Tensor]:
+    if None in (*source, *target):
+        return _dynamic_sum
+    return _unchanged if source == target else _sum_of_nothing if 0 in source else _static_sum
 
 
-@ms.constexpr(check=False)
-def _is_empty(shape: Sizes) -> bool:
-    return 0 in shape
+def _sum_of_nothing(x: Tensor, shape: Sizes) -> Tensor:
+    """On the CPU, `ReduceSum` would return whatever its memory held."""
+    return ops.broadcast_to(number("0", x.dtype), shape)
 
 
-def sum_to(x: Tensor, *targets: Sizes) -> Tensor:
-    """`x` summed to the shapes `targets`, broadcast together."""
-    lead, summed, undecided = _sum_axes(x.shape, targets)
-    if not summed and not undecided:
-        return x
-    # On the CPU, a float32 sum along an outer axis adds one by one, and is 1% off at a million terms.
-    total = widened(x)
-    if summed:
-        total = ops.ReduceSum(True)(total, summed)
-    if _is_empty(x.shape):
-        # There, too, a sum of nothing is whatever was in its memory.
-        total = ops.zeros(total.shape, total.dtype)
-    for axis in undecided:
-        size = 1
-        for target in targets:
-            size = size * target[axis] if len(target) >= -axis else size
-        if size == 1:
-            total = ops.ReduceSum(True)(total, axis)
-    return ops.cast(ops.reshape(total, total.shape[lead:]), x.dtype)
+def _static_sum(x: Tensor, shape: Sizes) -> Tensor:
+    return _sum_over(x, _axes(x.shape, shape), shape)
+
+
+def _dynamic_sum(x: Tensor, shape: Sizes) -> Tensor:
+    return _sum_over(x, _axes_at_run_time(x.shape, shape)[1], shape)
+
+
+def _sum_over(x: Tensor, axes: Any, shape: Sizes) -> Tensor:
+    return ops.cast(ops.reshape(_sum(ops.cast(x, _accumulator(x.dtype)), axes), shape), x.dtype)
+
+
+@ms.constexpr
+def _axes(source: Sizes, target: Sizes) -> tuple[int, ...]:
+    padded = (1,) * (len(source) - len(target)) + target
+    return tuple(axis for axis, size in enumerate(padded) if size == 1)
+
+
+@ms.constexpr
+def _accumulator(dtype: Any) -> Any:
+    """On the CPU, a sum along an outer axis adds one by one, which is 1% off at a million float32 terms."""
+    return ms.float64 if on_cpu() else dtype

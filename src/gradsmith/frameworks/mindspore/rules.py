@@ -11,7 +11,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore import cells, custom, portable
 from gradsmith.frameworks.mindspore.tasks import BITS, Route, Task
 
-_GLOBALS = ("forward", "stage", "sealed")
+_GLOBALS = ("forward", "stage", "seal", "sealed")
 
 
 def cell(route: Route, *, is_stage: bool = False) -> nn.Cell:
@@ -32,7 +32,10 @@ def cell(route: Route, *, is_stage: bool = False) -> nn.Cell:
         bits=planned.bits,
         reserved=_GLOBALS,
     )
-    scope = {"forward": forward, "stage": _stage_maker(route), "sealed": _sealed}
+    if is_stage:
+        parts = [f"seal(parts[{index}], parts[{index}])" for index in range(len(task.outputs))]
+        text += cells.define("def sealed(parts)", [f"return {cells.as_tuple(parts)}"])
+    scope = {"forward": forward, "stage": _stage_maker(route), "seal": _Seal()}
     return getattr(portable.load(text, scope), name)()
 
 
@@ -68,7 +71,7 @@ def _refusing_bprop(value: Any, other: Any, out: Any, dout: Any) -> Any:
 class _Seal(ops.Primitive):  # type: ignore[misc]
     """MindSpore's own no-op, with a derivative that raises.
 
-    PyNative in MindSpore 2.10 differentiates a compiled backward after its Cells have been inlined, and so with
+    In MindSpore 2.10, PyNative differentiates a compiled backward after its Cells are inlined, and so with
     its own derivatives in place of ours. Only a primitive lasts that long.
     """
 
@@ -78,13 +81,3 @@ class _Seal(ops.Primitive):  # type: ignore[misc]
 
     def get_bprop(self) -> Callable[..., Any]:
         return _refusing_bprop
-
-
-_seal = _Seal()
-
-
-def _sealed(results: tuple[Any, ...]) -> tuple[Any, ...]:
-    sealed: tuple[Any, ...] = ()
-    for result in results:
-        sealed += (_seal(result, result),)
-    return sealed

@@ -73,13 +73,18 @@ def _operand(expression: str, value: Any, dtype: Any) -> Any:
     return value
 
 
-def is_exporting() -> bool:
-    """Whether the graph is for a file. MindSpore has no flag for it, and may compile on another thread."""
-    return any(
-        frame.f_code.co_name == "export" and frame.f_globals.get("__name__", "").startswith("mindspore.")
-        for innermost in sys._current_frames().values()
-        for frame in _stack(innermost)
-    )
+def exported() -> Any:
+    """The Cell or function that is being exported, or None.
+
+    MindSpore has no flag for it, and may be compiling on another thread than the caller's.
+    """
+    for innermost in sys._current_frames().values():
+        for frame in _stack(innermost):
+            if frame.f_code.co_name == "export" and frame.f_globals.get("__name__", "").startswith(
+                "mindspore."
+            ):
+                return frame.f_locals["net"]
+    return None
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:

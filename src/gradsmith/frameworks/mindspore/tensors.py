@@ -32,10 +32,18 @@ class Symbol:
     shape: Shape = ()
     dtype: str = NUMBER
     value: float | None = None  # a number's present value, if that is known
+    is_learned: bool = False
 
 
 def name_of(dtype: Any) -> str:
     return str(dtype).lower()
+
+
+def is_learned(value: Any) -> bool:
+    """PyNative marks every argument of a differentiated function as requiring grad, so only these tell."""
+    if isinstance(value, Symbol):
+        return value.is_learned
+    return isinstance(value, Parameter) and bool(value.requires_grad)
 
 
 class Call:
@@ -84,7 +92,7 @@ def _spec(program: Program, position: int, value: Any) -> Spec:
             f"{operands.describe(program, position)} has a dynamic rank.\n"
             f"Give it a fixed number of axes, whose sizes may be None."
         )
-    if position >= program.arity and isinstance(value, Parameter) and value.requires_grad:
+    if position >= program.arity and is_learned(value):
         raise operands.option_needs_gradient(program, position)
     return Spec(value.shape, name_of(value.dtype))
 
