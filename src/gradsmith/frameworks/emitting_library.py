@@ -1,0 +1,120 @@
+"""Lifts helper functions out of our own modules as text, so that emitting imports no framework."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from typing import NamedTuple
+
+
+class _Statement(NamedTuple):
+    text: str
+    needs: frozenset[str]
+    is_import: bool = False
+    origin: str = ""  # the module to look in instead, for a name that is imported from one of ours
+
+
+@dataclass
+class Excerpt:
+    imports: list[str] = field(default_factory=list)
+    # Each after those that it needs.
+    helpers: list[str] = field(default_factory=list)
+
+
+def names_in(module: str) -> Iterable[str]:
+    """The names that one of our modules defines or imports."""
+    return _statements(module).keys()
+
+
+def excerpt(modules: Sequence[str], code: str) -> Excerpt:
+    """What `code` needs from the modules, where the first one that has a name provides it."""
+    result = Excerpt()
+    taken: dict[str, str] = {}
+
+    def take(module: str, name: str) -> None:
+        statement = _statements(module).get(name)
+        if statement is None:
+            return
+        if statement.origin:
+            return take(statement.origin, name)
+        if name in taken:
+            assert taken[name] == statement.text, f"two helpers are named {name}"
+            return
+        taken[name] = statement.text
+        for needed in sorted(statement.needs):
+            take(module, needed)
+        texts = result.imports if statement.is_import else result.helpers
+        if statement.text not in texts:
+            texts.append(statement.text)
+
+    for name in sorted(globals_in(ast.parse(code))):
+        take(next((module for module in modules if name in _statements(module)), modules[0]), name)
+    return result
+
+
+def globals_in(module: ast.Module) -> frozenset[str]:
+    """The global and built-in names that the module reads."""
+    return frozenset(node.id for statement in module.body for node in _global_uses(statement))
+
+
+def renamed(code: str, old: str, new: str) -> str:
+    """The code, in which the global, imported or built-in name `old` is called `new`."""
+    lines = [line.encode() for line in code.split("\n")]
+    body = ast.parse(code).body
+    uses = [node for statement in body for node in _global_uses(statement) if node.id == old]
+    for node in sorted(uses, key=lambda node: -node.col_offset):
+        line = lines[node.lineno - 1]
+        lines[node.lineno - 1] = line[: node.col_offset] + new.encode() + line[node.end_col_offset :]
+    text = b"\n".join(lines).decode()
+    text = re.sub(rf"(?m)^(def|class) {old}\b", rf"\1 {new}", text)
+    text = re.sub(rf"(?m)^((from \S+ )?import {old})$", rf"\1 as {old}", text)
+    return re.sub(rf"(?m)^((from \S+ )?import \S+ as ){old}$", rf"\g<1>{new}", text)
+
+
+def _global_uses(statement: ast.stmt) -> Iterator[ast.Name]:
+    """A name that a function or class binds anywhere counts as local all through it."""
+    nodes = list(ast.walk(statement))
+    local = set()
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        local = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return (node for node in nodes if isinstance(node, ast.Name) and node.id not in local)
+
+
+@cache
+def _statements(module: str) -> dict[str, _Statement]:
+    *folders, stem = module.split(".")[1:]
+    text = resources.files("gradsmith").joinpath("/".join([*folders, f"{stem}.py"])).read_text("utf-8")
+    lines = re.sub(r" *# (type: ignore|noqa).*", "", text).splitlines()
+    found: dict[str, _Statement] = {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            found.update(_imported(node))
+            continue
+        statement = _Statement(_text_of(node, lines), frozenset(name.id for name in _global_uses(node)))
+        found.update(dict.fromkeys(_defined(node), statement))
+    return found
+
+
+def _imported(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, _Statement]]:
+    package = getattr(node, "module", None) or ""
+    origin = package if package.startswith("gradsmith") else ""
+    for alias in node.names:
+        text = f"{f'from {package} ' if package else ''}import {ast.unparse(alias)}"
+        yield alias.asname or alias.name, _Statement(text, frozenset(), True, origin)
+
+
+def _defined(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    return [name.id for name in _global_uses(node) if isinstance(name.ctx, ast.Store)]
+
+
+def _text_of(node: ast.stmt, lines: Sequence[str]) -> str:
+    """With its decorators, and the comment above it."""
+    start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
+    while start and lines[start - 1].startswith("#"):
+        start -= 1
+    return "\n".join(lines[start : node.end_lineno])

@@ -1,0 +1,108 @@
+"""Chooses the values of an op's fixed options that an emitted module holds.
+
+Python's `if` may branch on such an option, so each value needs a trace of its own. A module holds both values
+of a bool, each value of a `Literal`, the default of any other option, and both None and a number for
+`float | None`. It refuses the rest.
+"""
+
+import ast
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from gradsmith.compiler.formula import Formula
+from gradsmith.compiler.program import Program
+from gradsmith.errors import GradsmithError
+from gradsmith.language.definition import Definition
+from gradsmith.language.signature import REQUIRED
+
+# Stands for every value of a run-time scalar.
+NUMBER: Any = ...
+_MOST_VARIANTS = 64
+
+
+class Variant(NamedTuple):
+    options: dict[str, Any]  # for each option, its fixed value or NUMBER
+    formula: Formula
+    program: Program
+
+    @property
+    def scalars(self) -> list[str]:
+        return [name for name, value in self.options.items() if value is NUMBER]
+
+
+def variants(definition: Definition) -> list[Variant]:
+    """The defaults come first. A combination that the op itself refuses is left out."""
+    parameters = inspect.signature(definition.function).parameters
+    choices = {name: _choices(definition, parameters[name]) for name in definition.signature.options}
+    if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
+        raise _needs_wrapping(
+            definition,
+            f"has more than {_MOST_VARIANTS} combinations of fixed options",
+            next(name for name, values in choices.items() if len(values) > 1),
+        )
+    first, *others = (dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values()))
+    found = [_first_variant(definition, first)]
+    for options in others:
+        with suppress(Exception):
+            found.append(_variant(definition, options))
+    return found
+
+
+def _variant(definition: Definition, options: dict[str, Any]) -> Variant:
+    fixed = tuple(None if value is NUMBER else (type(value), value) for value in options.values())
+    return Variant(options, definition.formula(fixed), definition.program(fixed))
+
+
+def _first_variant(definition: Definition, options: dict[str, Any]) -> Variant:
+    signature = definition.signature
+    guessed = [
+        name
+        for name, value in options.items()
+        if value is NUMBER and name not in signature.float_options and signature.defaults[name] is REQUIRED
+    ]
+    try:
+        return _variant(definition, options)
+    except Exception as error:
+        if not guessed:
+            raise
+        cause = f"does not trace with a float as `{guessed[0]}`, which has no default"
+        raise _needs_wrapping(definition, cause, guessed[0]) from error
+
+
+def _choices(definition: Definition, parameter: inspect.Parameter) -> list[Any]:
+    signature, name = definition.signature, parameter.name
+    annotation = "" if parameter.annotation is REQUIRED else str(parameter.annotation)
+    values = [] if parameter.default is REQUIRED else [signature.option(name, parameter.default)]
+    values = [value if value is None or isinstance(value, int | str) else NUMBER for value in values]
+    if name in signature.float_options or (not annotation and values in ([], [None])):
+        values.append(NUMBER)
+    if re.search(r"\bbool\b", annotation) or isinstance(parameter.default, bool):
+        values += [False, True]
+    values += _literals(annotation)
+    if not values:
+        raise _needs_wrapping(
+            definition, f"has the option `{name}`, which is fixed at tracing and has no default", name
+        )
+    if re.search(r"\b(None|Optional)\b", annotation):
+        values.append(None)
+    return list(dict.fromkeys(values))
+
+
+def _literals(annotation: str) -> Iterator[Any]:
+    """From the annotation's text, which also covers a postponed one."""
+    for listed in re.findall(r"\bLiteral(\[.*?\])", annotation):
+        with suppress(ValueError, SyntaxError):
+            yield from (value for value in ast.literal_eval(listed) if isinstance(value, int | str))
+
+
+def _needs_wrapping(definition: Definition, cause: str, option: str) -> GradsmithError:
+    name, inputs = definition.name, ", ".join(definition.signature.inputs)
+    return GradsmithError(
+        f"`{name}` cannot be emitted: it {cause}.\nEmit an op that sets it: put `@gs.op` on "
+        f"`def my_{name}({inputs}): return {name}({inputs}, {option}=...)`."
+    )
