@@ -30,10 +30,10 @@ def fenced(dialect: Dialect) -> Dialect:
     return Dialect({**templates, "div": "fence(a) / divisor(b, a)"}, dialect.constant)
 
 
-def deciding_exactly(graph: Graph, dialect: Dialect) -> Graph:
-    """The graph's values, with no fused multiply-add on the way to a condition or a jump.
+def mended_for_xla(graph: Graph, dialect: Dialect) -> Graph:
+    """The graph's values, with an accurate tanh and no fused multiply-add before a condition or a jump.
 
-    LLVM does that fusing, and sees through any fence that is free. This one can cost a pass over memory, so
+    LLVM does the fusing, and sees through any fence that is free. This one can cost a pass over memory, so
     it stands only where the last bit can change a decision.
     """
     outputs = lower(graph, dialect.templates).outputs
@@ -44,10 +44,21 @@ def deciding_exactly(graph: Graph, dialect: Dialect) -> Graph:
         args = [new[arg] for arg in node.args]
         if node in deciding and node.op in ("add", "sub"):
             args = [_rounded_first(arg) for arg in args]
-        new[node] = apply(node.op, *args) if args else node
+        new[node] = _tanh(*args) if node.op == "tanh" else apply(node.op, *args) if args else node
     return Graph(graph.name, graph.inputs, tuple(new[output] for output in outputs))
 
 
 def _rounded_first(term: Node) -> Node:
     # An input may be a product too, in the caller's code.
     return where(apply("eq", term, term), term, math.nan) if term.op in ("mul", "neg", "leaf") else term
+
+
+def _tanh(x: Node) -> Node:
+    """XLA's own is up to 4 ULP off next to 1, where the gradient, 1 - y * y, has few bits to spare.
+
+    Doubling the angle shrinks that error, and costs less than an `exp`.
+    """
+    is_small = abs(x) < 1
+    t = apply("tanh", where(is_small, x, x * 0.5))
+    gap = (1 - abs(t)) * (1 - abs(t)) / (t * t + 1)
+    return where(is_small, t, where(x < 0, gap - 1, 1 - gap))

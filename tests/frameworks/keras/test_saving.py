@@ -59,13 +59,10 @@ def test_a_subclass_keeps_a_weight_that_it_made_later(tmp_path):
     assert keras.saving.load_model(tmp_path / "model.keras")(-np.ones((1, 1))).numpy() == -0.5
 
 
-def test_an_op_with_no_import_name_cannot_be_saved():
-    for layer in (
-        gs.keras.Layer(gs.op(lambda x: x)),
-        keras.layers.Activation(gs.ops.rbf.with_grad(lambda dy, x: dy)),
-    ):
-        with pytest.raises(gs.GradsmithError, match=r"(?s)cannot be saved.*top level"):
-            layer.get_config()
+def test_an_op_with_no_import_name_warns_and_is_never_taken_for_another():
+    layer = keras.layers.Activation(gs.ops.rbf.with_grad(lambda dy, x: dy))
+    with pytest.warns(UserWarning, match=r"(?s)`rbf` has no import name.*custom_objects.*top level"):
+        assert reloaded(layer).activation is layer.activation
 
 
 def test_loading_imports_nothing(tmp_path, monkeypatch):

@@ -28,9 +28,7 @@ def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[
     upstream = portable.spread(_checked_dy(this, dy).astype(compute), portable.broadcast(values, compute))
     gradients = general.gradients(this.task, this.wanted(), [upstream], values)
     return tuple(
-        None
-        if gradient is None
-        else portable.rounded(gradient, jnp.dtype(this.dtypes.of_gradient(x.dtype.name)))
+        None if gradient is None else portable.rounded(gradient, this.dtypes.of_gradient(x.dtype.name))
         for gradient, x in zip(gradients[: this.program.arity], values, strict=False)
     )
 

@@ -63,19 +63,20 @@ def gradients(
 def _differentiable(task: Task) -> Callable[..., list[Array]]:
     def value(*values: Array) -> list[Array]:
         results = portable.evaluate(task.graph, values, task.compute)
-        return [portable.rounded(result, jnp.dtype(task.result)) for result in results]
+        return [portable.rounded(result, task.result) for result in results]
+
+    value.__name__ = value.__qualname__ = task.graph.name
+    wrapped = jax.custom_jvp(value)
 
     def with_tangents(values: Sequence[Array], directions: Sequence[Any]) -> tuple[list[Array], list[Array]]:
         moving = tuple(i for i, direction in enumerate(directions) if not isinstance(direction, SymbolicZero))
         linear = _Linear.of(task, moving)
         operands = [*(values[i] for i in linear.kept), *(directions[i] for i in moving)]
-        # Through `function`, or a second derivative would be JAX's own.
-        return function(*values), _TANGENT.bind(*operands, linear=linear)
+        # Through `wrapped`, or a second derivative would be JAX's own.
+        return wrapped(*values), _TANGENT.bind(*operands, linear=linear)
 
-    value.__name__ = value.__qualname__ = task.graph.name
-    function = jax.custom_jvp(value)
-    function.defjvp(with_tangents, symbolic_zeros=True)
-    return jax.jit(function, inline=True)
+    wrapped.defjvp(with_tangents, symbolic_zeros=True)
+    return jax.jit(wrapped, inline=True)
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class _Linear:
         values = dict(zip(self.kept, operands, strict=False))
         for position, direction in zip(self.moving, directions, strict=True):
             if position not in values:
-                kind = direction.aval if ad.is_undefined_primal(direction) else jax.typeof(direction)
+                kind = direction.aval if isinstance(direction, ad.UndefinedPrimal) else jax.typeof(direction)
                 values[position] = ad.zeros_like_aval(kind)
         return [values[position] for position in sorted(values)], directions
 
@@ -118,11 +119,12 @@ def _transposed(dys: Sequence[Any], *operands: Any, linear: _Linear) -> list[Arr
     if all(isinstance(dy, ad.Zero) for dy in dys):
         return [None] * len(operands)
     values, directions = linear.split(operands)
-    found = gradients(linear.task, linear.moving, [ad.instantiate_zeros(dy) for dy in dys], values)
+    filled = [ad.zeros_like_aval(dy.aval) if isinstance(dy, ad.Zero) else dy for dy in dys]
+    found = gradients(linear.task, linear.moving, filled, values)
     results: list[Array | None] = [None] * len(linear.kept)
     for position, direction in zip(linear.moving, directions, strict=True):
-        gradient = found[position] if ad.is_undefined_primal(direction) else None
-        results.append(None if gradient is None else portable.rounded(gradient, direction.aval.dtype))
+        gradient = found[position] if isinstance(direction, ad.UndefinedPrimal) else None
+        results.append(None if gradient is None else portable.rounded(gradient, direction.aval.dtype.name))
     return results
 
 

@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.fences import deciding_exactly, fenced
+from gradsmith.frameworks.fences import fenced, mended_for_xla
 from gradsmith.frameworks.jax.dialect import DIALECT
 
 _FENCED = fenced(DIALECT)
-_HALVES = (jnp.float16, jnp.bfloat16)
+_MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
 
 
 def number(value: float, dtype: str) -> Any:
@@ -28,7 +28,7 @@ def evaluate(graph: Graph, values: Sequence[Array], compute: str) -> list[Array]
     if "jax" not in graph.cache:
         scope = {"jnp": jnp, "lax": lax, "divisor": _divisor}
         graph.cache["jax"] = source.function(
-            deciding_exactly(graph, _FENCED), _FENCED, scope, ["number", "fence"]
+            mended_for_xla(graph, _FENCED), _FENCED, scope, ["number", "fence"]
         )
     function: Callable[..., tuple[Array, ...]] = graph.cache["jax"]
     widened = [_widened(value, compute) for value in values]
@@ -60,9 +60,9 @@ def summed(value: Array, like: Array) -> Array:
     return total
 
 
-def rounded(value: Array, dtype: Any) -> Array:
+def rounded(value: Array, dtype: str) -> Array:
     """`value` in `dtype`, rounded once."""
-    if value.dtype == jnp.float64 and dtype in _HALVES:
+    if value.dtype == jnp.float64 and dtype in _MANTISSA_BITS:
         # XLA goes through float32, which can land on a tie between two halves. A value cut to 13 bits, with
         # the last one set if any were lost, stays on its side of the tie.
         exact = lax.stop_gradient(value)
@@ -77,10 +77,10 @@ def _widened(value: Array, compute: str) -> Array:
     wide = jnp.asarray(value, compute)
     # It may be a constant of the caller's `jit`.
     wide = wide if wide.ndim else _hidden(wide)
-    if value.dtype not in _HALVES:
+    if value.dtype.name not in _MANTISSA_BITS:
         return wide
     # XLA may hand over a half that it never rounded, in one of forward and backward and not in the other.
-    return lax.reduce_precision(wide, np.finfo(compute).nexp, jnp.finfo(value.dtype).nmant)
+    return lax.reduce_precision(wide, np.finfo(compute).nexp, _MANTISSA_BITS[value.dtype.name])
 
 
 def _hidden(constant: Any) -> Any:

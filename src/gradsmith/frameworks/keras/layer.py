@@ -155,7 +155,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         if _takes_op(cls):
             layer = cls(saving.op_from(config), **arguments, **others)
         else:
-            layer = cls(**others)
+            layer = cls(**others)  # type: ignore[call-arg]
             for name, value in arguments.items():
                 if not isinstance(value, State):
                     setattr(layer, name, value)

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
+from gradsmith.language.definition import DEFINITIONS
 from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, Param, State
 
@@ -19,17 +20,22 @@ def op_config(op: Op[...]) -> dict[str, str]:
     try:
         return {"op": f"{op.__module__}:{op.__reduce__()}"}
     except pickle.PicklingError:
-        raise GradsmithError(
-            f"`{op.__name__}` cannot be saved: a Keras file holds an op's import name, and it has none in "
-            f"`{op.__module__}`.\nDefine it, or assign it to a name, at the top level of that module."
-        ) from None
+        # Keras has opened the file by now, so an error would destroy the model that it held.
+        name = f"{op.__module__}:{op._definition.key}"
+        warn(
+            f"`{op.__name__}` has no import name in `{op.__module__}`, so another process can load this "
+            f"model only with `custom_objects={{{name!r}: op}}`.\n"
+            f"Define the op, or assign it to a name, at the top level of that module."
+        )
+        return {"op": name}
 
 
 def op_from(config: Mapping[str, Any]) -> Op[...]:
     name = str(config.get("op"))
-    found = keras.saving.get_registered_object(name) or _already_imported(name)
+    module, _, path = name.partition(":")
+    unnamed = DEFINITIONS.get(path)
+    found = keras.saving.get_registered_object(name) or (unnamed.op if unnamed else _imported(module, path))
     if not isinstance(found, Op):
-        module = name.partition(":")[0]
         cause = "that is no gradsmith op" if module in sys.modules else "loading a file imports nothing"
         raise GradsmithError(
             f"This Keras model uses the op {name!r}, and {cause}.\nImport or define it before loading, or "
@@ -38,9 +44,8 @@ def op_from(config: Mapping[str, Any]) -> Op[...]:
     return found
 
 
-def _already_imported(name: str) -> object:
+def _imported(module: str, path: str) -> object:
     """A file is untrusted, so this imports nothing, and reads dictionaries where `getattr` could run code."""
-    module, _, path = name.partition(":")
     found: object = sys.modules.get(module)
     for part in path.split("."):
         try:

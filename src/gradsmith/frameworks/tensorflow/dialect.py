@@ -18,11 +18,3 @@ DIALECT = source.Dialect(
     # A Python number would become float32 whatever the compute dtype.
     constant="number(a)",
 )
-# XLA's own tanh is up to 4 ULP off next to 1, where the gradient, 1 - y * y, has few bits to spare.
-XLA_DIALECT = source.Dialect(
-    {
-        **DIALECT.templates,
-        "tanh": "tf.where(tf.abs(a) < 1, tf.tanh(a), tf.sign(a) * (1 - 2 / (tf.exp(2 * tf.abs(a)) + 1)))",
-    },
-    DIALECT.constant,
-)

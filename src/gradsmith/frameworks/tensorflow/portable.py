@@ -9,12 +9,12 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.fences import deciding_exactly, fenced
-from gradsmith.frameworks.tensorflow.dialect import DIALECT, XLA_DIALECT
+from gradsmith.frameworks.fences import fenced, mended_for_xla
+from gradsmith.frameworks.tensorflow.dialect import DIALECT
 
 Tensor = Any
 
-_FENCED, _XLA_FENCED = fenced(DIALECT), fenced(XLA_DIALECT)
+_FENCED = fenced(DIALECT)
 _MANTISSA_BITS = {tf.float16: 10, tf.bfloat16: 7}
 
 
@@ -90,9 +90,8 @@ def evaluate(graph: Graph, values: Sequence[Tensor], compute: str, for_xla: bool
     """The outputs in the dtype `compute`, not broadcast. A value is a tensor or a float."""
     key = ("tensorflow", for_xla)
     if key not in graph.cache:
-        dialect = _XLA_FENCED if for_xla else _FENCED
-        written = deciding_exactly(graph, dialect) if for_xla else graph
-        graph.cache[key] = source.function(written, dialect, {"tf": tf}, ["number", "fence", "divisor"])
+        written = mended_for_xla(graph, _FENCED) if for_xla else graph
+        graph.cache[key] = source.function(written, _FENCED, {"tf": tf}, ["number", "fence", "divisor"])
     function: Callable[..., tuple[Tensor, ...]] = graph.cache[key]
     mode = (_Eager if tf.executing_eagerly() else _Xla if for_xla else _Grappler)(compute)
     return function(mode.number, mode.fence, mode.divisor, *map(mode.operand, values))
