@@ -45,7 +45,7 @@ def printing_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(kept, _STDOUT)
         os.close(kept)
-        # The last to be registered runs first: before the target's own handlers, and before C's buffers drain.
+        # Registered last, it runs first: before the target's own handlers, and before C's buffers drain.
         atexit.unregister(_close_output)
         atexit.register(_close_output)
 

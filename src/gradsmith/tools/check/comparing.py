@@ -1,0 +1,233 @@
+"""Compares a subject with a reference, which may be in another framework."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsmith.frameworks.checking import Array
+from gradsmith.tools.check.conduct import forward_line, rule_line
+from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
+from gradsmith.tools.check.opening import Reference
+from gradsmith.tools.check.probes import Probes
+from gradsmith.tools.check.subject import EPSILON, Dy, Probe, Run, weights
+
+# Relative, and absolute for results of size 1.
+_TOLERANCES = {
+    "float64": (1e-5, 1e-6),
+    "float32": (1e-4, 1e-5),
+    "float16": (8e-3, 4e-3),
+    "bfloat16": (6e-2, 3e-2),
+}
+# How far the data is moved to get off an edge, in units of its precision.
+_NUDGES = (-16, 16, -5, 7)
+# Random ops are compared by their means over this many draws.
+_DRAWS = 48
+
+# None for the value, or a slot for its gradient.
+Quantity = int | None
+
+
+class Mismatch(NamedTuple):
+    quantity: Quantity
+    is_edge: bool
+    evidence: str
+
+
+def check_against(probes: Probes, reference: Reference, findings: Findings) -> None:
+    subject = probes.subject
+    for quantity, is_edge, evidence in mismatches(probes, reference):
+        what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
+        message = f"The {what} differs from that of `{reference.subject.name}`{' only at edges' * is_edge}. {evidence}"
+        fix = (
+            "Compare `>` with `>=`, the rounding of ties and the sign of 0 in the two."
+            if is_edge
+            else "Compare the two formulas and their constants at this input."
+        )
+        where = forward_line(subject) if quantity is None else rule_line(subject)
+        findings.add(
+            "value-mismatch" if quantity is None else "grad-mismatch", where, message, fix, about=quantity
+        )
+
+
+def mismatches(probes: Probes, reference: Reference) -> list[Mismatch]:
+    """At most one for the value and for each gradient. It is at an edge only if there is no other."""
+    got, expected = (one.run(one.example).shapes for one in (probes.subject, reference.subject))
+    if got != expected:
+        return [Mismatch(None, False, f"The shapes of its results are {got}, and should be {expected}.")]
+    found: dict[Quantity, Mismatch] = {}
+    comparison = _Comparison(probes, reference)
+    for probe in comparison.probes():
+        for dy in (np.ones, _minus_ones, weights) if probe.wide else (weights, _minus_weights):
+            for mismatch in comparison.at(probe, dy):
+                if mismatch.quantity not in found or found[mismatch.quantity].is_edge > mismatch.is_edge:
+                    found[mismatch.quantity] = mismatch
+    return list(found.values())
+
+
+def run_beside(reference: Reference, probe: Probe, dy: Dy, seed: int = 0) -> Run | None:
+    return reference.subject.attempt(_translated(reference, probe), dy, seed)
+
+
+def _translated(reference: Reference, probe: Probe) -> Probe:
+    pairs = list(zip(reference.sources, reference.subject.slots, strict=True))
+    arrays = tuple(slot.example if source is None else probe.arrays[source] for source, slot in pairs)
+    return Probe(arrays, probe.dtype)
+
+
+def _minus_ones(size: int) -> Array:
+    return -np.ones(size)
+
+
+def _minus_weights(size: int) -> Array:
+    return -weights(size)
+
+
+class _Pair(NamedTuple):
+    got: Array
+    expected: Array
+    # How far apart chance alone may put them.
+    chance: Array | float = 0.0
+
+
+class _Comparison:
+    def __init__(self, probes: Probes, reference: Reference):
+        self.subject, self.reference, self._probes = probes.subject, reference, probes
+        other = reference.subject
+        self.other = Probes(other)
+        dtypes = {slot.dtype for slot in (*self.subject.slots, *other.slots) if slot.is_float}
+        dtypes |= {
+            name for one in (self.subject, other) for name in one.run(one.example).dtypes if name in EPSILON
+        }
+        self.coarsest = max(dtypes, key=EPSILON.__getitem__)
+        self.is_random = probes.is_random or self.other.is_random
+        # Our slot -> the reference's. State goes by its name and shape.
+        self.slots = {
+            source: i for i, source in enumerate(reference.sources) if source in self.subject.wanted
+        }
+        theirs = {
+            (slot.name, slot.example.shape): i
+            for i, slot in enumerate(other.slots)
+            if slot.is_state and slot.wanted
+        }
+        for position in self.subject.wanted:
+            slot = self.subject.slots[position]
+            if slot.is_state and (slot.name, slot.example.shape) in theirs:
+                self.slots[position] = theirs[slot.name, slot.example.shape]
+
+    def probes(self) -> Iterator[Probe]:
+        """Ours, and the edges of the reference, which we may lack."""
+        own, wide = self._probes, self._probes.wide
+        found = [*own.sweeps, own.ordinary[0]] if self.is_random else [*own.all(), *own.broadcasts]
+        data, theirs = self.subject.data, self.reference.subject.data
+        if wide is not None and data is not None and theirs is not None and not self.is_random:
+            edges = [edge.arrays[theirs] for edge in self.other.edges]
+            found += [wide.replacing(data, np.resize(edge, wide.arrays[data].shape)) for edge in edges]
+        for probe in found:
+            # Both get the very same numbers, though one may have to use a narrower dtype.
+            arrays = list(probe.arrays)
+            translated = _translated(self.reference, probe)
+            for slot, source in enumerate(self.reference.sources):
+                if source is not None:
+                    arrays[source] = self.reference.subject.exact(translated, slot)
+            yield probe._replace(arrays=tuple(arrays))
+
+    def at(self, probe: Probe, dy: Dy) -> Iterator[Mismatch]:
+        pairs = self._pairs(probe, dy)
+        if any(self._differs(pair).any() for pair in pairs.values()) and self.is_random:
+            pairs = self._means(probe, dy)
+        nudged = None
+        for quantity, pair in pairs.items():
+            differs = self._differs(pair)
+            if not differs.any():
+                continue
+            nudged = nudged or [self._pairs(self._nudged(probe, ulps), dy) for ulps in _NUDGES]
+            beside = [] if self.is_random else [one[quantity] for one in nudged if quantity in one]
+            is_edge = differs & (len(beside) > 1)
+            for other in beside[:2]:
+                is_edge &= ~self._differs(other)
+            # Where rounding the input moves the result as much, the two may both be right.
+            is_shaky = np.zeros(differs.shape, bool)
+            for other in beside:
+                is_shaky |= np.abs(other.expected - pair.expected) >= np.abs(pair.got - pair.expected) / 4
+            inside, on_edge = differs & ~is_edge & ~is_shaky, is_edge & self._is_exact(probe, differs.size)
+            if inside.any() or on_edge.any():
+                failing = inside if inside.any() else on_edge
+                yield Mismatch(quantity, not inside.any(), self._evidence(probe, dy, quantity, pair, failing))
+
+    def _pairs(self, probe: Probe, dy: Dy, seed: int = 0) -> dict[Quantity, _Pair]:
+        ours, theirs = self.subject.attempt(probe, dy, seed), run_beside(self.reference, probe, dy, seed)
+        if ours is None or theirs is None or ours.shapes != theirs.shapes:
+            return {}
+        translated = _translated(self.reference, probe)
+        pairs: dict[Quantity, _Pair] = {None: _Pair(ours.values, theirs.values)}
+        for slot, other in self.slots.items():
+            pairs[slot] = _Pair(
+                ours.gradient(probe, slot).ravel(), theirs.gradient(translated, other).ravel()
+            )
+        return pairs
+
+    def _means(self, probe: Probe, dy: Dy) -> dict[Quantity, _Pair]:
+        draws = [self._pairs(probe, dy, seed) for seed in range(_DRAWS)]
+        means = {}
+        for quantity in draws[0]:
+            got, expected = (
+                np.array([one[quantity][side] for one in draws if quantity in one]) for side in (0, 1)
+            )
+            chance = 7 * np.sqrt((got.var(0) + expected.var(0)) / len(got))
+            means[quantity] = _Pair(got.mean(0), expected.mean(0), chance)
+        return means
+
+    def _differs(self, pair: _Pair) -> Array:
+        """Nowhere that the reference itself is not finite."""
+        relative, absolute = _TOLERANCES[self.coarsest]
+        is_known = np.isfinite(pair.expected)
+        largest = np.max(np.abs(pair.expected), where=is_known, initial=0)
+        # A sum may cancel, and so is only as accurate as its largest terms.
+        is_one_each = (
+            self._probes.wide is not None
+            and pair.got.size >= self._probes.wide.arrays[self.subject.data or 0].size
+        )
+        size = min(largest, 1) if is_one_each else 10 * largest
+        tolerance = relative * np.abs(pair.expected) + absolute * size + pair.chance
+        return np.asarray(is_known & ~(np.abs(pair.got - pair.expected) <= tolerance))
+
+    def _nudged(self, probe: Probe, ulps: int) -> Probe:
+        data = self.subject.data
+        if data is None:
+            return probe
+        values = probe.arrays[data]
+        signs = 1 if probe.wide else weights(values.size).reshape(values.shape)
+        step = max(EPSILON[self.coarsest], EPSILON["float32"]) * np.where(values == 0, 1e-2, np.abs(values))
+        return probe.replacing(data, values + ulps * signs * step)
+
+    def _is_exact(self, probe: Probe, size: int) -> Array | bool:
+        """Where the data is a round number or a tie. At any other edge, rounding decides the side."""
+        data = self.subject.data
+        if data is None:
+            return False
+        values = self.subject.exact(probe, data).ravel()
+        others = [self.subject.exact(probe, i).ravel() for i in range(len(probe.arrays)) if i != data]
+        tied = np.concatenate([*others, self.subject.numbers]).astype(np.float32)
+        is_exact = (digits(values) <= 4) | np.isin(np.abs(values).astype(np.float32), np.abs(tied))
+        return is_exact if values.size == size and probe.wide else bool(is_exact.any())
+
+    def _evidence(self, probe: Probe, dy: Dy, quantity: Quantity, pair: _Pair, failing: Array) -> str:
+        subject = self.subject
+        slot = quantity if quantity is not None else subject.data if probe.wide else None
+        by = subject.data if slot in probe.wide else slot
+        index = simplest(failing, pair.expected if by is None else probe.arrays[by])
+        at, what = shown(subject, probe, slot, index), "it" if slot is not None else f"element {index}"
+        if quantity is not None:
+            at += (
+                f" and dy = {number(_at(dy, failing.size, index))}"
+                if slot in probe.wide
+                else " and a random dy"
+            )
+            what = "it" if slot in probe.wide else f"that of {element(subject, probe, quantity, index)}"
+        mean = " on average" * self.is_random
+        return f"At {at}, {what} is {number(pair.got[index] + 0)}{mean}, and should be {number(pair.expected[index] + 0)}."
+
+
+def _at(dy: Dy, size: int, index: int) -> float:
+    return float(np.broadcast_to(dy(size) if callable(dy) else dy, size)[index])

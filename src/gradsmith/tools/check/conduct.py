@@ -1,0 +1,254 @@
+"""Faults that show without any mathematics: exceptions, writes in place, and rules that never run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from gradsmith.frameworks.checking import Overwrite, Seen
+from gradsmith.tools.check import source
+from gradsmith.tools.check.entries import Entries, entries_of
+from gradsmith.tools.check.findings import Findings, element, number, shown, simplest
+from gradsmith.tools.check.guessing import symptom_of
+from gradsmith.tools.check.opening import name_of
+from gradsmith.tools.check.probes import Probes
+from gradsmith.tools.check.subject import Dy, Failure, Probe, Run, Subject, weights
+
+_FIXES = {
+    "mutates-grad": "Work on a copy (`dy = dy.clone()`), or compute a new tensor (`dy * mask`).",
+    "mutates-input": "Compute a new tensor, or declare the write: in torch, `ctx.mark_dirty(x)` and return `x`.",
+    "grad-count": "Return one gradient for each argument of forward, with None for those that get none.",
+    "missing-apply": "Call `Function.apply(x)` on the class, and make no instance.",
+    "unreduced-grad": "Sum the gradient over the axes along which its input was broadcast.",
+    "crash": "Mend that line. If the op is not meant for this input, pass examples that it is meant for.",
+}
+# No sound op refuses a value with one of these.
+_SLIPS = (NameError, AttributeError, ImportError)
+
+
+def rule_line(subject: Subject, seen: Seen | None = None) -> source.Line | str:
+    """Where the gradient comes from: the only rule that there is, or else the subject."""
+    if seen is None:
+        run = subject.attempt(subject.example, weights)
+        seen = run.seen if run else Seen()
+    rules = [subject.opened.rule] if subject.opened.rule else [one for one in seen.rules if not _is_ours(one)]
+    lines = {source.returning(rule) for rule in rules}
+    return (lines.pop() if len(lines) == 1 else None) or forward_line(subject)
+
+
+def forward_line(subject: Subject) -> source.Line | str:
+    forward = subject.opened.forward
+    return (None if _is_ours(forward) else source.returning(forward)) or subject.name
+
+
+def _is_ours(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(
+        ("gradsmith.frameworks", "gradsmith_generated")
+    )
+
+
+def check_calls(subject: Subject, findings: Findings) -> Entries:
+    entries = entries_of(subject)
+    for entry, line in entries:
+        name = name_of(entry.op)
+        # An instance does no harm in itself: `Function().apply(x)` works.
+        if entry.fault == "missing-apply" and not any(
+            other.op is entry.op and not other.fault for other, _ in entries
+        ):
+            message = f"`{name}(...)` makes an instance of the Function, and runs nothing."
+            findings.add("missing-apply", line or subject.name, message, f"Write `{name}.apply(...)`.")
+        elif entry.fault == "bypassed-rule":
+            message = (
+                f"The forward method of `{name}` is called directly, so the framework differentiates it and "
+                f"never runs its rule."
+            )
+            call = (
+                f"{name}.apply(...)" if subject.framework == "torch" else "the object itself, as in `op(x)`"
+            )
+            fix = f"Call `{call}`." if subject.framework == "torch" else f"Call {call}."
+            findings.add("bypassed-rule", line or subject.name, message, fix, about=name)
+    for method in subject.adapter.idle_rules(subject.layers):
+        message = (
+            f"`{method.__qualname__}` is never called: {subject.framework} does not look for it on a layer."
+        )
+        fix = "Name it `bprop`." if subject.framework == "mindspore" else "Move it into an autograd Function."
+        findings.add("bypassed-rule", source.definition(method) or subject.name, message, fix, about=method)
+    return entries
+
+
+def check_example(subject: Subject, findings: Findings) -> bool:
+    """Whether the subject runs at all."""
+    try:
+        subject.run(subject.example, weights)
+    except Failure as failure:
+        _report_seen(subject, subject.example, failure.run, findings)
+        if not findings.has("missing-apply"):
+            _report_failure(subject, subject.example, failure, findings)
+        return False
+    return True
+
+
+def check_backward(probes: Probes, findings: Findings) -> None:
+    subject = probes.subject
+    for probe in (*probes.sweeps, *probes.ordinary):
+        runs = [_audited(subject, probe, dy, findings) for dy in (weights, _opposite, np.zeros)]
+        if all(runs):
+            _check_use_of_dy(subject, probe, [run for run in runs if run], findings)
+    for probe in (*probes.ties, *probes.edges):
+        _audited(subject, probe, weights, findings)
+    _check_stride_0(subject, (probes.sweeps or probes.ordinary)[0], findings)
+    _check_other_values(subject, findings)
+    for probe in probes.broadcasts:
+        try:
+            _report_seen(subject, probe, subject.run(probe, weights), findings)
+        except Failure as failure:
+            message = f"Forward broadcasts, but backward fails for {shown(subject, probe)}: {failure.summary}"
+            where = source.raising(failure.error) or rule_line(subject)
+            findings.add("unreduced-grad", where, message, _FIXES["unreduced-grad"])
+
+
+def check_transforms(subject: Subject, findings: Findings) -> None:
+    if "unsupported" in findings.ignored:
+        return
+    count = sum(not slot.is_state for slot in subject.slots)
+    for name, transform in subject.adapter.transforms().items():
+        try:
+            with subject.holding(subject.example) as tensors, _no_logs():
+                transform(subject.call, tensors[:count], [slot.wanted for slot in subject.slots[:count]])
+        except Exception as error:
+            message = f"It fails under `{name}`: {Failure(error, Run()).summary}"
+            fix = "Nothing, unless you need that. An op written with `gs.op` works there."
+            findings.add("unsupported", forward_line(subject), message, fix, about=name)
+
+
+@contextmanager
+def _no_logs() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        yield
+    finally:
+        logging.disable(level)
+
+
+def _opposite(size: int) -> np.ndarray:
+    return -2.5 * weights(size)
+
+
+def _audited(subject: Subject, probe: Probe, dy: Dy, findings: Findings) -> Run | None:
+    try:
+        run = subject.run(probe, dy)
+    except Failure as failure:
+        _report_seen(subject, probe, failure.run, findings)
+        # Outside the domain, backward may raise where forward only gives NaN.
+        is_ordinary = not subject.takes_spikes or np.isin(probe.arrays[subject.data or 0], (0, 1)).all()
+        if failure.in_backward and is_ordinary and np.isfinite(failure.run.values).all():
+            _report_failure(subject, probe, failure, findings)
+        return None
+    _report_seen(subject, probe, run, findings)
+    return run
+
+
+def _check_other_values(subject: Subject, findings: Findings) -> None:
+    """Forward may refuse values outside its domain, but not by a slip in a branch that the example misses."""
+    if subject.data is None:
+        return
+    values = subject.example.arrays[subject.data]
+    for other in (np.abs(values), -np.abs(values), 0 * values, 30 * values):
+        probe = subject.example.replacing(subject.data, other)
+        try:
+            subject.run(probe)
+        except Failure as failure:
+            if isinstance(failure.error, _SLIPS):
+                _report_failure(subject, probe, failure, findings)
+
+
+def _check_stride_0(subject: Subject, probe: Probe, findings: Findings) -> None:
+    """`.sum().backward()` hands the rule one number, expanded."""
+    if findings.has("mutates-grad"):
+        return
+    dense, again = (subject.attempt(probe, np.ones) for _ in range(2))
+    expanded = _audited(subject, probe, 1.0, findings)
+    for slot in subject.wanted if dense and again and expanded else ():
+        assert dense and again and expanded
+        expected, repeated, got = (run.gradient(probe, slot) for run in (dense, again, expanded))
+        tolerance = 0.05 * np.abs(expected) + 0.01 * max(1, np.median(np.abs(np.nan_to_num(expected))))
+        differs = np.isfinite(expected) & (expected == repeated) & ~(np.abs(got - expected) <= tolerance)
+        if differs.any() and not findings.has("mutates-grad"):
+            index = simplest(differs, probe.arrays[slot])
+            message = (
+                f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} "
+                f"is {number(expected.flat[index])} for dy of ones, and differs if dy has stride 0, as under `.sum()`."
+            )
+            findings.add(
+                "wrong-grad", rule_line(subject), message, "Call `dy.contiguous()` first.", about=slot
+            )
+
+
+def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[Run], findings: Findings) -> None:
+    for slot in subject.wanted:
+        first, second, at_zero = (run.gradient(probe, slot) for run in runs)
+        ignores = (first == second) & (first == at_zero) & (first != 0) & np.isfinite(first)
+        if ignores.any():
+            index = simplest(ignores, probe.arrays[slot])
+            message = (
+                f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} is "
+                f"{number(first.flat[index])} whatever dy is. For dy = 0 it should be 0."
+            )
+            fix = "Multiply by the upstream gradient."
+            fix += " In `bprop` that is `dout`, the last argument: `out` is the result." * (
+                subject.framework == "mindspore"
+            )
+            findings.add("ignores-grad", rule_line(subject, runs[0].seen), message, fix, about=slot)
+
+
+def _report_failure(subject: Subject, probe: Probe, failure: Failure, findings: Findings) -> None:
+    code = symptom_of(subject, failure) or "crash"
+    # Where the framework raises for it, a gradient of the wrong shape is more than a warning.
+    code = "crash" if code == "unreduced-grad" else code
+    fallback = rule_line(subject, failure.run.seen) if failure.in_backward else forward_line(subject)
+    half = "Backward" if failure.in_backward else "Forward"
+    message = f"{half} fails for {shown(subject, probe)}: {failure.summary}"
+    findings.add(code, source.raising(failure.error) or fallback, message, _FIXES[code])
+
+
+def _report_seen(subject: Subject, probe: Probe, run: Run, findings: Findings) -> None:
+    for overwrite in run.seen.overwrites:
+        _report_overwrite(subject, probe, overwrite, findings)
+    for rule, got, expected in run.seen.unreduced:
+        message = f"For an input of shape {expected}, the rule returns a gradient of shape {got}."
+        fix = _FIXES["unreduced-grad"] + " Some frameworks and modes do that for you, and others do not."
+        findings.add("unreduced-grad", source.returning(rule) or rule_line(subject, run.seen), message, fix)
+    for forward, attribute in run.seen.cycles:
+        message = (
+            f"`ctx.{attribute}` holds the result, which holds `ctx`. The cycle keeps the whole graph alive "
+            f"after its last use."
+        )
+        where = source.assigning(forward, attribute) or subject.name
+        findings.add("leaks-memory", where, message, "Keep tensors with `ctx.save_for_backward`.")
+
+
+def _report_overwrite(subject: Subject, probe: Probe, overwrite: Overwrite, findings: Findings) -> None:
+    what, before, after, culprit = overwrite
+    code = "mutates-grad" if what == "dy" else "mutates-input"
+    if findings.has(code):
+        return
+    changed = (
+        (before != after) & ~(np.isnan(before) & np.isnan(after)) if before.shape == after.shape else None
+    )
+    change = f"its shape {before.shape} becomes {after.shape}"
+    at = shown(subject, probe)
+    if changed is not None:
+        lines_up = subject.data is not None and probe.arrays[subject.data].shape == before.shape
+        index = simplest(changed, probe.arrays[subject.data or 0] if lines_up else before.astype(float))
+        at = shown(subject, probe, subject.data if lines_up else None, index)
+        change = f"{number(before.flat[index])} becomes {number(after.flat[index])}"
+    victim = {"dy": "dy", "saved": "a saved tensor", "result": "the result"}.get(what, f"`{what}`")
+    harm = (
+        "A residual branch that shares dy loses its gradient, and under `.sum()` one write changes every element."
+        if what == "dy"
+        else "Whatever reads it next, such as another branch or a second backward, gets the new values."
+    )
+    where = source.overwriting(culprit, what) or forward_line(subject)
+    findings.add(code, where, f"It overwrites {victim}: at {at}, {change}. {harm}", _FIXES[code])

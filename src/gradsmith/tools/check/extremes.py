@@ -1,0 +1,123 @@
+"""What a subject does at large, tiny and tied values, in other dtypes, and with NaN."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradsmith.frameworks.checking import Array
+from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.tools.check import comparing, lines, source
+from gradsmith.tools.check.conduct import forward_line, rule_line
+from gradsmith.tools.check.findings import Findings, element, number, shown, simplest
+from gradsmith.tools.check.opening import Reference
+from gradsmith.tools.check.probes import HALF_RANGE, Probes
+from gradsmith.tools.check.subject import Failure, Probe, Run, weights
+
+# A steeper slope may overflow on its way, in sound code.
+_STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
+# Where each element takes calls of its own.
+_EXAMINED = 3
+
+
+def check_finite(probes: Probes, findings: Findings) -> None:
+    subject = probes.subject
+    for probe in _in_every_dtype(probes) if probes.precise else ():
+        run = subject.attempt(probe, np.ones if probe.wide else weights)
+        for slot, gradient in run.gradients.items() if run else ():
+            if run and not np.isfinite(gradient).all() and not findings.has("nonfinite-grad", slot):
+                _examine(probes, probe, run, slot, findings)
+
+
+def _in_every_dtype(probes: Probes) -> Iterator[Probe]:
+    subject = probes.subject
+    own = None if subject.data is None else subject.slots[subject.data].dtype
+    for dtype in (None, *(dtype for dtype in subject.adapter.dtypes if dtype != own)):
+        chosen = list(probes.all())
+        if dtype is not None and probes.wide is not None:
+            chosen = [probe for probe in chosen if probe.wide]
+        for probe in chosen:
+            if (dtype or own) == "float16" and subject.data is not None:
+                values = probe.arrays[subject.data]
+                probe = probe.replacing(subject.data, np.sign(values) * np.clip(np.abs(values), *HALF_RANGE))
+            yield probe._replace(dtype=dtype)
+
+
+def _examine(probes: Probes, probe: Probe, run: Run, slot: int, findings: Findings) -> None:
+    subject, gradient = probes.subject, run.gradients[slot].ravel()
+    suspects = ~np.isfinite(gradient)
+    if slot in probe.wide:
+        suspects &= np.isfinite(run.values)
+    elif not np.isfinite(run.values).all():
+        return
+    (elements,) = np.nonzero(suspects)
+    elements = elements if slot in probe.wide else elements[:_EXAMINED]
+    # The same numbers, in a dtype that can tell a slope.
+    precise = Probe(
+        tuple(subject.exact(probe, i) for i in range(len(subject.slots))), probes.precise, probe.wide
+    )
+    if not elements.size or not subject.attempt(precise):
+        return
+    along = lines.Lines(subject, precise, slot, elements)
+    is_fault = lines.has_finite_slope(along, _STEEPEST[subject.dtype(probe, slot)])
+    if not is_fault.any():
+        return
+    at = simplest(is_fault, along.start)
+    index = int(elements[at])
+    value = f"the value is {number(run.values[index])}" if slot in probe.wide else "the value is finite"
+    message = (
+        f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} is "
+        f"{number(gradient[index])}, though {value} and its slope is finite."
+    )
+    fix = (
+        "Look for inf / inf, 0 / 0 or 0 * inf. Use a form that cannot overflow, such as `sigmoid`, and give the "
+        "branch that `where` drops a safe input."
+    )
+    findings.add("nonfinite-grad", rule_line(subject, run.seen), message, fix, about=slot)
+
+
+def check_dtypes(probes: Probes, findings: Findings) -> None:
+    subject = probes.subject
+    changed, failed = {}, {}
+    for dtype in subject.adapter.dtypes:
+        try:
+            run = subject.run((probes.wide or subject.example)._replace(dtype=dtype), weights)
+        except Failure as failure:
+            failed[dtype] = failure
+        else:
+            # Further results, such as a statistic, may well be wider.
+            if run.dtypes[0] in FLOAT_DTYPES and run.dtypes[0] != dtype:
+                changed[dtype] = run.dtypes[0]
+    if changed:
+        message = "The result does not keep the inputs' dtype: "
+        message += ", ".join(f"{given} gives {got}" for given, got in changed.items()) + "."
+        fix = "Cast to the input's dtype, as in `.to(x.dtype)`, and not to a fixed one."
+        findings.add("dtype-changed", forward_line(subject), message, fix)
+    if failed:
+        first = next(iter(failed.values()))
+        message = f"It fails in {', '.join(failed)}: {first.summary}"
+        fix = "Nothing, unless you need that. Otherwise make constants and masks in the input's dtype."
+        findings.add(
+            "unsupported", source.raising(first.error) or forward_line(subject), message, fix, about="dtype"
+        )
+
+
+def check_nan(probes: Probes, reference: Reference | None, findings: Findings) -> None:
+    """Notes only, and no values: tutorials leave these results uninitialised."""
+    subject, probe = probes.subject, probes.wide or probes.subject.example
+    if subject.data is None or not probe.arrays[subject.data].size:
+        return
+    values: Array = probe.arrays[subject.data].copy()
+    values.flat[0] = np.nan
+    probe, name = probe.replacing(subject.data, values), subject.slots[subject.data].name
+    fix = "Nothing, unless NaN can reach it."
+    try:
+        run = subject.run(probe, weights)
+    except Failure as failure:
+        where = source.raising(failure.error) or forward_line(subject)
+        message = f"It raises {type(failure.error).__name__} if `{name}` has a NaN."
+        findings.add("unsupported", where, message, fix, about="nan")
+        return
+    other = None if reference is None else comparing.run_beside(reference, probe, weights)
+    if other and other.shapes == run.shapes and (np.isnan(other.values) != np.isnan(run.values)).any():
+        message = f"If `{name}` has a NaN, only one of it and `against` gives NaN."
+        findings.add("unsupported", forward_line(subject), message, fix, about="nan")

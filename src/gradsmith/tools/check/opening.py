@@ -1,0 +1,296 @@
+"""Makes a `Subject` of what the user gave: finds its framework, its tensors and the layers that it uses."""
+
+import functools
+import inspect
+import io
+import random
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, redirect_stdout, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.checking import Adapter, Opened
+from gradsmith.language import dispatch
+from gradsmith.language.op import Op
+from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.tools.check import guessing
+from gradsmith.tools.check.subject import Failure, Place, Slot, Subject, argument_names, signature_of, weights
+
+# Those with a tape of their own. Keras runs on one of them.
+_FRAMEWORKS = [name for name in dict.fromkeys(dispatch.FRAMEWORKS.values()) if name not in ("numpy", "keras")]
+# How many calls deep a plain function is searched for its framework and its layers.
+_DEPTH = 3
+
+
+class Reference(NamedTuple):
+    """What a subject is compared with."""
+
+    subject: Subject
+    # For each of its slots, the slot of the other subject that it reads, or None for its own state.
+    sources: tuple[int | None, ...]
+
+
+class Bench(ExitStack):
+    """While it is open, subjects run quietly. Afterwards every generator and mode is as it was."""
+
+    def __init__(self, user: str):
+        super().__init__()
+        self._user = user
+        self._adapters: dict[str, Adapter] = {}
+
+    def __enter__(self) -> "Bench":
+        self.callback(random.setstate, random.getstate())
+        self.callback(np.random.set_state, np.random.get_state())
+        self.enter_context(np.errstate(all="ignore"))
+        self.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        # A stray `print` would run hundreds of times.
+        self.enter_context(redirect_stdout(io.StringIO()))
+        return self
+
+    def open(self, given: object, examples: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Subject:
+        self._check_callable(given, "its subject")
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise GradsmithError(
+                f"`kwargs` is a `{type(kwargs).__name__}`.\nPass a dict of names and values."
+            )
+        kwargs = dict(kwargs or {})
+        attempts = []
+        for framework in self._frameworks(given, [*examples, *kwargs.values()]):
+            opened = self._opened(given, framework)
+            build = functools.partial(self._subject, given, framework, opened)
+            if examples:
+                _check_arguments(given, signature_of(opened), examples, kwargs)
+                attempts.append(guessing.tried(build(examples, kwargs)))
+            else:
+                attempts.append(guessing.guess(signature_of(opened), kwargs, build))
+            if attempts[-1].failure is None:
+                return attempts[-1].subject
+        furthest = max(attempts, key=guessing.merit)
+        if not examples:
+            guessing.blame_the_guess(furthest)
+        return furthest.subject
+
+    def open_beside(self, subject: Subject, given: object) -> Reference:
+        """`given` with the subject's arguments. A further parameter takes the subject's state of that name."""
+        self._check_callable(given, "`against`")
+        known = ["numpy"] if isinstance(given, Op) else _frameworks_used_by(given)
+        failures = []
+        for framework in dict.fromkeys([*known, *({subject.framework} - {"numpy"} or _imported())]):
+            reference = self._beside(subject, given, framework)
+            try:
+                reference.subject.run(reference.subject.example, weights)
+            except Failure as failure:
+                failures.append(failure.summary)
+            else:
+                return reference
+        cause = failures[0] if failures else "its framework is not known"
+        raise GradsmithError(
+            f"`against` fails on the arguments of `{subject.name}`: {cause}\n"
+            f"Wrap `{name_of(given)}` in a function that takes the same arguments, or check it first."
+        )
+
+    def _beside(self, subject: Subject, given: object, framework: str) -> Reference:
+        adapter, opened = self._adapter(framework), self._opened(given, framework)
+        state = {slot.name.replace(".", "_"): i for i, slot in enumerate(subject.slots) if slot.is_state}
+        further = list(signature_of(opened).parameters)[len(subject.args) :]
+        sources = [i for i, slot in enumerate(subject.slots) if not slot.is_state]
+        kwargs = dict(subject.kwargs)
+        for name in further:
+            if name in state and name not in kwargs:
+                kwargs[name] = Place(len(sources))
+                sources.append(state[name])
+        slots = [subject.slots[source]._replace(is_state=False) for source in sources]
+        if framework != subject.framework:
+            slots = [slot._replace(like=None) for slot in slots]
+        layers, own = _state(adapter, [opened.call])
+        other = Subject(
+            name_of(given), framework, adapter, opened, subject.args, kwargs, (*slots, *own), layers
+        )
+        if any(slot.is_float and slot.dtype not in adapter.dtypes for slot in slots):
+            narrowed = [slot._replace(dtype="float32") if slot.is_float else slot for slot in other.slots]
+            other = replace(other, slots=tuple(narrowed))
+        return Reference(other, (*sources, *[None] * len(own)))
+
+    def _check_callable(self, given: object, role: str) -> None:
+        if not callable(given):
+            raise GradsmithError(
+                f"{self._user} got a `{type(given).__name__}` as {role}, which cannot be called.\n"
+                f"Pass a Function class, a layer, a function or a gradsmith op."
+            )
+
+    def _frameworks(self, given: object, values: Sequence[Any]) -> list[str]:
+        """The frameworks to try, in order."""
+        of_tensors = {_framework_of(one) for one in _leaves(values) if hasattr(one, "shape")} - {None}
+        own = None if _is_function(given) else _framework_of(given)
+        if len(named := sorted(filter(None, {*of_tensors, own}))) > 1:
+            raise GradsmithError(
+                f"`{name_of(given)}` and its examples mix {' and '.join(named)}.\n"
+                f"Give examples of its own framework, or NumPy arrays."
+            )
+        found = named or (["numpy"] if isinstance(given, Op) else _frameworks_used_by(given) or _imported())
+        if not found:
+            raise GradsmithError(
+                f"{self._user} cannot tell which framework `{name_of(given)}` is written for.\n"
+                f"Pass example tensors, or import the framework at the top of its file."
+            )
+        return found
+
+    def _adapter(self, framework: str) -> Adapter:
+        if framework not in self._adapters:
+            self._adapters[framework] = dispatch.load(framework, "checking").Adapter()
+            self.enter_context(self._adapters[framework].session())
+        return self._adapters[framework]
+
+    def _opened(self, given: object, framework: str) -> Opened:
+        adapter = self._adapter(framework)
+        if isinstance(given, type):
+            # A layer that is built here starts from the same weights each time.
+            np.random.seed(0)
+            if adapter.restores_generator:
+                adapter.seed(0)
+        opened = adapter.open(given)
+        if isinstance(given, Op):
+            return opened._replace(forward=given._definition.function, rule=given._definition.rule)
+        return opened
+
+    def _subject(
+        self, given: object, framework: str, opened: Opened, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Subject:
+        adapter, name = self._adapter(framework), name_of(given)
+        slots: list[Slot] = []
+        names = argument_names(signature_of(opened), len(args))
+        placed = tuple(
+            _placed(value, label, adapter, slots) for value, label in zip(args, names, strict=True)
+        )
+        by_name = {label: _placed(value, label, adapter, slots) for label, value in kwargs.items()}
+        if not any(slot.wanted for slot in slots):
+            slots = [slot._replace(wanted=slot.is_float) for slot in slots]
+        layers, state = _state(adapter, [opened.call, *_leaves([placed, by_name])])
+        if not any(slot.wanted for slot in (*slots, *state)):
+            raise GradsmithError(
+                f"`{name}` is given no float tensor, so it has no gradient to look at.\n"
+                f"Pass a float tensor as an example for each input."
+            )
+        return Subject(name, framework, adapter, opened, placed, by_name, (*slots, *state), layers)
+
+
+def name_of(given: Any) -> str:
+    if isinstance(given, functools.partial):
+        return name_of(given.func)
+    if inspect.ismethod(given) and given.__name__ in ("apply", "forward", "construct", "__call__"):
+        return name_of(given.__self__)
+    name = getattr(given, "__name__", None)
+    return name if isinstance(name, str) else type(given).__name__
+
+
+def _check_arguments(given: object, signature: inspect.Signature, args: Sequence[Any], kwargs: Any) -> None:
+    """A missing argument may come from a decorator, so only the call itself can show that."""
+    try:
+        if isinstance(given, Op):
+            given._definition.signature.bind(args, {name: kwargs[name] for name in kwargs.keys() - {"key"}})
+        else:
+            signature.bind_partial(*args, **kwargs)
+    except TypeError as error:
+        raise GradsmithError(
+            f"The examples do not fit `{name_of(given)}({', '.join(signature.parameters)})`: {error}.\n"
+            f"Pass one example for each positional argument, and the others in `kwargs`."
+        ) from None
+
+
+def _placed(value: Any, name: str, adapter: Adapter, slots: list[Slot]) -> Any:
+    """`value` with a `Place` for each tensor in it, whose slots are added to `slots`."""
+    if type(value) is dict:
+        return {key: _placed(item, f"{name}[{key!r}]", adapter, slots) for key, item in value.items()}
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        items = [_placed(item, f"{name}[{i}]", adapter, slots) for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, np.ndarray):
+        is_too_wide = value.dtype == np.float64 and "float64" not in adapter.dtypes
+        slots.append(_slot(name, "float32" if is_too_wide else value.dtype.name, value, False))
+    elif adapter.is_tensor(value):
+        slot = _slot(name, adapter.dtype(value), adapter.array(value), adapter.requires_grad(value))
+        slots.append(slot._replace(like=value))
+    else:
+        return value
+    return Place(len(slots) - 1)
+
+
+def _slot(name: str, dtype: str, array: Any, wanted: bool) -> Slot:
+    if "complex" in dtype:
+        raise GradsmithError(f"`{name}` is complex, and only real ops can be probed.\nPass real tensors.")
+    is_float = dtype in FLOAT_DTYPES
+    return Slot(name, dtype, np.array(array, np.float64 if is_float else None), wanted and is_float)
+
+
+def _state(adapter: Adapter, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Slot]]:
+    """The layers that these values are or refer to, and their parameters and buffers."""
+    roots = [one for value in values for one in _reachable(value) if adapter.layers(one)]
+    layers = {id(layer): layer for root in roots for layer in adapter.layers(root)}
+    slots: dict[int, Slot] = {}
+    for root in roots:
+        for name, tensor, is_learned in adapter.state(root):
+            if id(tensor) not in slots:
+                is_taken = any(slot.name == name for slot in slots.values())
+                label = f"{name}_{len(slots)}" if is_taken else name
+                slot = _slot(label, adapter.dtype(tensor), adapter.array(tensor), is_learned)
+                slots[id(tensor)] = slot._replace(like=tensor, is_state=True)
+    return tuple(layers.values()), list(slots.values())
+
+
+def _leaves(values: Any) -> Iterator[Any]:
+    if isinstance(values, dict | list | tuple):
+        for value in values.values() if isinstance(values, dict) else values:
+            yield from _leaves(value)
+    else:
+        yield values
+
+
+def _reachable(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """`value`, and what its code refers to, short of a framework's own code."""
+    yield value
+    inside: list[Any] = []
+    if isinstance(value, functools.partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.ismethod(value):
+        inside = [value.__self__, value.__func__]
+    elif inspect.isfunction(value):
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # not yet assigned
+                inside.append(cell.cell_contents)
+        if _framework_of(value) is None:
+            names = value.__code__.co_names
+            inside += [*(value.__defaults__ or ()), *(value.__globals__.get(name) for name in names)]
+    for one in inside if depth else ():
+        yield from _reachable(one, depth - 1)
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isfunction(value) or inspect.isbuiltin(value) or inspect.ismethod(value)
+
+
+def _framework_of(value: Any) -> str | None:
+    if inspect.ismodule(value) or _is_function(value):
+        module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+        name = dispatch.FRAMEWORKS.get(str(module).partition(".")[0])
+    else:
+        name = dispatch.framework_of(value if isinstance(value, type) else type(value))
+    return name if name in _FRAMEWORKS else None
+
+
+def _frameworks_used_by(given: object) -> list[str]:
+    """Those that its code names, or else those that its module imports."""
+    module = sys.modules.get(getattr(given, "__module__", None) or "")
+    for values in (_reachable(given), list(getattr(module, "__dict__", {}).values())):
+        if found := list(dict.fromkeys(filter(None, map(_framework_of, values)))):
+            return found
+    return []
+
+
+def _imported() -> list[str]:
+    return [name for name in _FRAMEWORKS if name in sys.modules]

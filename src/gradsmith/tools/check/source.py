@@ -1,0 +1,158 @@
+"""Finds the line of users' code that a finding should point to."""
+
+import ast
+import inspect
+import linecache
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+from gradsmith.language.dispatch import FRAMEWORKS
+
+# Methods and attributes whose result shares memory with the tensor.
+_VIEWS = frozenset(
+    {
+        "data",
+        "T",
+        "t",
+        "view",
+        "view_as",
+        "reshape",
+        "flatten",
+        "detach",
+        "contiguous",
+        "to",
+        "float",
+        "numpy",
+    }
+)
+_LIBRARIES = frozenset({*FRAMEWORKS, "gradsmith", "contextlib", "functools"})
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        folder = os.getcwd().rstrip(os.sep) + os.sep
+        return f"{self.file.removeprefix(folder)}:{self.number}"
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.number).strip()
+
+
+def caller_of(frame: FrameType) -> Line | None:
+    """The line that calls `frame`, if that is users' code."""
+    caller = frame.f_back
+    return Line(caller.f_code.co_filename, caller.f_lineno) if caller and _is_users(caller) else None
+
+
+def raising(error: BaseException) -> Line | None:
+    """The last line of users' code that the error passed."""
+    lines = [
+        Line(frame.f_code.co_filename, number)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if _is_users(frame)
+    ]
+    return lines[-1] if lines else None
+
+
+def definition(function: Any) -> Line | None:
+    return _line(function, lambda tree: [tree])
+
+
+def returning(function: Any) -> Line | None:
+    return _line(
+        function, lambda tree: [node for node in _in_order(tree) if isinstance(node, ast.Return)][::-1]
+    )
+
+
+def assigning(function: Any, attribute: str) -> Line | None:
+    def stores(tree: ast.AST) -> Iterator[ast.AST]:
+        for node in _in_order(tree):
+            if isinstance(node, ast.Attribute) and node.attr == attribute and isinstance(node.ctx, ast.Store):
+                yield node
+
+    return _line(function, stores)
+
+
+def overwriting(function: Any, what: str) -> Line | None:
+    """The first write in place to `what`: "dy", the name of a parameter, or else something that was saved."""
+
+    def writes(tree: Any) -> list[ast.AST]:
+        parameters = [one.arg for one in tree.args.args]
+        upstream = {"dout"} if "dout" in parameters else set(parameters[1:])
+        aliases = upstream if what == "dy" else {what} if what in parameters else set(parameters) - upstream
+        certain, possible = [], []
+        for node in _in_order(tree):
+            if (target := _written_by(node)) is not None:
+                (certain if _root(target) in aliases else possible).append(node)
+            elif isinstance(node, ast.Assign):
+                names = {
+                    one.id for target in node.targets for one in ast.walk(target) if isinstance(one, ast.Name)
+                }
+                aliases = aliases | names if _root(node.value) in aliases else aliases - names
+        return certain or possible
+
+    return _line(function, writes)
+
+
+def _written_by(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.AugAssign(target=target) | ast.Assign(targets=[ast.Subscript() as target]):
+            return target
+        case ast.Call(func=ast.Attribute(value=target, attr=name)) if name[-1] == "_" != name[0]:
+            return target
+        case ast.Call(keywords=keywords):
+            return next((keyword.value for keyword in keywords if keyword.arg == "out"), None)
+    return None
+
+
+def _root(node: ast.expr) -> str | None:
+    """The variable whose memory an expression shares."""
+    match node:
+        case ast.Name(id=name):
+            return name
+        case ast.Subscript(value=inner) | ast.Attribute(value=inner):
+            return _root(inner)
+        case ast.Call(func=ast.Attribute(value=inner, attr=name)) if name in _VIEWS or name.endswith("_"):
+            return _root(inner)
+    return None
+
+
+def _in_order(tree: ast.AST) -> list[ast.AST]:
+    nodes = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
+    return sorted(nodes, key=lambda node: getattr(node, "lineno", 0))
+
+
+def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> Line | None:
+    """The first node that `choose` finds in the function's tree, or else the function's own line."""
+    code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+    if code is None:
+        return None
+    tree = _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno)
+    number = code.co_firstlineno if tree is None else next(iter(choose(tree)), tree).lineno
+    return Line(code.co_filename, number)
+
+
+@lru_cache(maxsize=4)
+def _functions_in(text: str) -> dict[int, ast.FunctionDef]:
+    """By the line that their code starts on, which is their first decorator's."""
+    try:
+        nodes = ast.walk(ast.parse(text))
+    except (SyntaxError, ValueError):
+        return {}
+    return {
+        min(one.lineno for one in (node, *node.decorator_list)): node
+        for node in nodes
+        if isinstance(node, ast.FunctionDef)
+    }
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in _LIBRARIES and not package.startswith("gradsmith_generated")

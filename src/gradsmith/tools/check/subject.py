@@ -1,0 +1,351 @@
+"""The op under test, as a function from NumPy arrays to NumPy arrays."""
+
+import inspect
+import math
+import random
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.frameworks.checking import Adapter, Array, Opened, Seen, WrongCount
+from gradsmith.language.state import FLOAT_DTYPES
+
+EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
+
+# An upstream gradient for all the results end to end: an array, a function of their size, or one number,
+# which is given with stride 0.
+Dy = Array | Callable[[int], Array] | float
+
+
+def rounded(values: Any, dtype: str) -> Array:
+    """The nearest values that `dtype` has, as float64."""
+    if dtype != "bfloat16":
+        return np.asarray(values).astype(dtype).astype(np.float64)
+    fraction, exponent = np.frexp(values)
+    return rounded(np.ldexp(np.rint(fraction * 256) / 256, exponent), "float32")
+
+
+@lru_cache(maxsize=8)
+def weights(size: int) -> Array:
+    """An upstream gradient of both signs, with values that every dtype holds and that read well."""
+    generator = np.random.default_rng(size)
+    return generator.choice([-1.0, 1.0], size) * generator.integers(4, 13, size) / 8
+
+
+class Slot(NamedTuple):
+    """A tensor that the subject reads: an argument, or the state of a layer."""
+
+    name: str
+    dtype: str
+    example: Array
+    wanted: bool  # whether it is differentiated
+    like: Any = None
+    is_state: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_DTYPES
+
+
+@dataclass(frozen=True)
+class Place:
+    """Stands for the tensor of a slot among the arguments."""
+
+    slot: int
+
+
+class Probe(NamedTuple):
+    """A value for each slot."""
+
+    arrays: tuple[Array, ...]
+    # The dtype of every float tensor, or None for the examples' own.
+    dtype: str | None = None
+    # The slots whose every element is a case of its own, with its own element of the result.
+    wide: frozenset[int] = frozenset()
+
+    def replacing(self, slot: int, values: Any) -> "Probe":
+        return self._replace(arrays=(*self.arrays[:slot], np.asarray(values), *self.arrays[slot + 1 :]))
+
+
+@dataclass
+class Run:
+    """`values` has all the results end to end."""
+
+    seen: Seen = field(default_factory=Seen)
+    values: Array = field(default_factory=lambda: np.zeros(0))
+    shapes: list[tuple[int, ...]] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    dy: Array | None = None
+    # By slot. One that got no gradient is absent.
+    gradients: dict[int, Array] = field(default_factory=dict)
+
+    @property
+    def live(self) -> Array:
+        """Which of the values claim to have a gradient."""
+        claims = [name in FLOAT_DTYPES and i not in self.seen.constant for i, name in enumerate(self.dtypes)]
+        return np.repeat(claims, [math.prod(shape) for shape in self.shapes])
+
+    def gradient(self, probe: Probe, slot: int) -> Array:
+        return self.gradients.get(slot, np.zeros(probe.arrays[slot].shape))
+
+
+class Failure(Exception):
+    """The subject raised `error`."""
+
+    def __init__(self, error: Exception, run: Run):
+        super().__init__(error)
+        self.error = error
+        self.run = run
+        self.in_backward = run.dy is not None
+        # The first line only, and no address, so that a report is the same each time.
+        said = re.sub(r" at 0x[0-9a-f]+", "", str(error).strip().partition("\n")[0])
+        said = textwrap.shorten(said, 300, placeholder="...")
+        is_ours = isinstance(error, NoTensor | WrongCount)
+        self.summary = said if is_ours else f"{type(error).__name__}: {said}".rstrip(": ")
+
+
+class NoTensor(Exception):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    framework: str
+    adapter: Adapter
+    opened: Opened
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    slots: tuple[Slot, ...]
+    layers: tuple[Any, ...]
+    is_guessed: bool = False
+    # If set, the value is the gradient of this slot, and so the gradient is of second order.
+    gradient_of: int | None = None
+
+    @property
+    def example(self) -> Probe:
+        return Probe(tuple(slot.example for slot in self.slots))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the positional arguments."""
+        return argument_names(signature_of(self.opened), len(self.args))
+
+    @cached_property
+    def wanted(self) -> list[int]:
+        return [position for position, slot in enumerate(self.slots) if slot.wanted]
+
+    @cached_property
+    def data(self) -> int | None:
+        """The slot that takes all kinds of values. The others keep near their examples."""
+        floats = [i for i, slot in enumerate(self.slots) if slot.is_float and not slot.is_state]
+        return next((i for i in floats if self.slots[i].wanted), floats[0] if floats else None)
+
+    @cached_property
+    def takes_spikes(self) -> bool:
+        """Whether the data's example is a fair number of zeros and ones, and so may be all that it takes."""
+        values = np.zeros(0) if self.data is None else self.slots[self.data].example
+        return values.size >= 8 and np.unique(values).tolist() == [0, 1]
+
+    @cached_property
+    def numbers(self) -> list[float]:
+        given = (*self.args, *self.kwargs.values())
+        return [float(one) for one in given if type(one) in (int, float) and abs(one) < 1e30]
+
+    def dtype(self, probe: Probe, slot: int) -> str:
+        return (probe.dtype if self.slots[slot].is_float else None) or self.slots[slot].dtype
+
+    def exact(self, probe: Probe, slot: int) -> Array:
+        """The values that the subject is given."""
+        array = probe.arrays[slot]
+        return rounded(array, self.dtype(probe, slot)) if self.slots[slot].is_float else array
+
+    def call(self, tensors: Sequence[Any]) -> list[Any]:
+        result = self.opened.call(*filled(self.args, tensors), **filled(self.kwargs, tensors))
+        results = _tensors_in(result, self.adapter)
+        if not results:
+            raise NoTensor(f"it returns a `{type(result).__name__}` in place of a tensor")
+        return results
+
+    @contextmanager
+    def holding(self, probe: Probe) -> Iterator[list[Any]]:
+        """New tensors for the probe, with those of the state in their layers."""
+        tensors = [
+            self.adapter.tensor(self.exact(probe, i), self.dtype(probe, i), slot.like)
+            for i, slot in enumerate(self.slots)
+        ]
+        stand_ins = {
+            id(slot.like): new for slot, new in zip(self.slots, tensors, strict=True) if slot.is_state
+        }
+        with self.adapter.holding(self.layers, stand_ins):
+            yield tensors
+
+    def run(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run:
+        """The value, and with `dy` the gradients. The same seed gives the same draws."""
+        return _Pass(self, probe, dy).run(seed, self.adapter.restores_generator or self._draws_by_itself)
+
+    def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | None:
+        try:
+            return self.run(probe, dy, seed)
+        except Failure:
+            return None
+
+    @cached_property
+    def _draws_by_itself(self) -> bool:
+        try:
+            runs = [_Pass(self, self.example, weights).run(0, False) for _ in range(3)]
+        except Failure:
+            return False
+        return not all(same(runs[0], other) for other in runs[1:])
+
+
+def signature_of(opened: Opened) -> inspect.Signature:
+    try:
+        return opened.signature or inspect.signature(opened.forward)
+    except (TypeError, ValueError):  # a built-in
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def argument_names(signature: inspect.Signature, count: int) -> list[str]:
+    named = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [*named, *(f"x{place or ''}" for place in range(len(named), count))][:count]
+
+
+def same(first: Run, second: Run) -> bool:
+    pairs = zip(
+        (first.values, *first.gradients.values()), (second.values, *second.gradients.values()), strict=False
+    )
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+
+
+def filled(template: Any, tensors: Sequence[Any]) -> Any:
+    """The arguments with tensors in their places, and in new containers."""
+    if isinstance(template, Place):
+        return tensors[template.slot]
+    if type(template) is dict:
+        return {key: filled(value, tensors) for key, value in template.items()}
+    if isinstance(template, tuple) and hasattr(template, "_fields"):
+        return type(template)(*[filled(value, tensors) for value in template])
+    if type(template) in (tuple, list):
+        return type(template)([filled(value, tensors) for value in template])
+    return template
+
+
+def _tensors_in(result: Any, adapter: Adapter) -> list[Any]:
+    if adapter.is_tensor(result):
+        return [result]
+    if isinstance(result, Mapping):
+        result = list(result.values())
+    elif not isinstance(result, tuple | list):
+        result = [getattr(result, one.name) for one in fields(result)] if is_dataclass(result) else []
+    return [tensor for part in result for tensor in _tensors_in(part, adapter)]
+
+
+class _Pass:
+    """One call of a subject, which notes whatever it overwrites."""
+
+    def __init__(self, subject: Subject, probe: Probe, dy: Dy | None):
+        self.subject, self.adapter, self.probe, self.dy = subject, subject.adapter, probe, dy
+        self.result = Run()
+        self.results: Sequence[Any] = []
+        # What backward must leave alone: its name, the tensor, and its values.
+        self.watched: list[tuple[str, Any, Array]] = []
+
+    def run(self, seed: int, seeds_framework: bool) -> Run:
+        random.seed(seed)
+        np.random.seed(seed)
+        if seeds_framework:
+            self.adapter.seed(seed)
+        subject, run = self.subject, self.result
+        try:
+            with subject.holding(self.probe) as tensors:
+                upstream = None if self.dy is None else self._upstream
+                gradients = self.adapter.run(self._forward, tensors, subject.wanted, upstream, run.seen)
+                if run.dy is None:
+                    self._read(self.results)
+                for slot, gradient in zip(subject.wanted, gradients, strict=False):
+                    if gradient is not None:
+                        run.gradients[slot] = self._fitted(self.adapter.array(gradient), slot)
+                for what, tensor, before in self.watched:
+                    run.seen.compare(what, before, self.adapter.array(tensor), subject.opened.rule)
+        except Exception as error:
+            raise Failure(error, run) from error
+        return run
+
+    def _forward(self, tensors: Sequence[Any]) -> list[Any]:
+        subject = self.subject
+        if subject.gradient_of is not None:
+            self.results = [self.adapter.gradient(subject.call, tensors, subject.gradient_of, self._ones)]
+            return list(self.results)
+        self.results = subject.call(tensors)
+        if self.dy is not None and self.adapter.is_mutable:
+            for position, slot in enumerate(subject.slots):
+                if not slot.is_state:
+                    self._watch_input(position, tensors[position])
+        return self.results
+
+    def _watch_input(self, slot: int, tensor: Any) -> None:
+        name, opened = self.subject.slots[slot].name, self.subject.opened
+        after = self.adapter.array(tensor)
+        if not self.adapter.declares_overwrite(opened, tensor, self.results):
+            self.result.seen.compare(name, self.subject.exact(self.probe, slot), after, opened.forward)
+        self.watched.append((name, tensor, after))
+
+    def _read(self, results: Sequence[Any]) -> list[Array]:
+        arrays = [self.adapter.array(result) for result in results]
+        run = self.result
+        run.values = np.concatenate([array.real.astype(np.float64).ravel() for array in arrays])
+        run.shapes = [array.shape for array in arrays]
+        run.dtypes = [self.adapter.dtype(result) for result in results]
+        return arrays
+
+    def _ones(self, results: Sequence[Any]) -> list[Any]:
+        """For a first gradient that is itself the value. Weights keep a softmax's from being zero."""
+        shapes = [tuple(result.shape) for result in results]
+        fill = np.ones if self.probe.wide else weights
+        return [
+            self.adapter.tensor(fill(math.prod(shape)).reshape(shape), self.adapter.dtype(result), result)
+            for result, shape in zip(results, shapes, strict=True)
+        ]
+
+    def _upstream(self, results: Sequence[Any]) -> list[Any]:
+        arrays, run, adapter = self._read(results), self.result, self.adapter
+        size = run.values.size
+        flat = np.broadcast_to(np.asarray(self.dy(size) if callable(self.dy) else self.dy), size)
+        parts = np.split(flat, np.cumsum([array.size for array in arrays])[:-1])
+        dys = []
+        for result, array, dtype, part in zip(results, arrays, run.dtypes, parts, strict=True):
+            dy = None
+            if dtype in FLOAT_DTYPES:
+                dy = (
+                    adapter.expanded(self.dy, result)
+                    if isinstance(self.dy, float)
+                    else adapter.tensor(part.reshape(array.shape), dtype, result)
+                )
+                if adapter.is_mutable:
+                    self.watched += [("dy", dy, adapter.array(dy)), ("result", result, array)]
+            dys.append(dy)
+        run.dy = flat
+        return dys
+
+    def _fitted(self, gradient: Array, slot: int) -> Array:
+        """In its input's shape, which some frameworks do not see to."""
+        gradient, shape = gradient.astype(np.float64), self.probe.arrays[slot].shape
+        if gradient.size == math.prod(shape):
+            return gradient.reshape(shape)
+        lead = gradient.ndim - len(shape)
+        if lead < 0 or any(
+            own not in (1, got) for own, got in zip(shape, gradient.shape[lead:], strict=True)
+        ):
+            name = self.subject.slots[slot].name
+            raise ValueError(f"the gradient of `{name}` has shape {gradient.shape}, and `{name}` has {shape}")
+        if not self.result.seen.unreduced:
+            self.result.seen.unreduced.append((self.subject.opened.rule, gradient.shape, shape))
+        axes = (*range(lead), *(lead + axis for axis, size in enumerate(shape) if size == 1))
+        return np.asarray(gradient.sum(axes)).reshape(shape)

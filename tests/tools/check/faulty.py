@@ -1,0 +1,293 @@
+"""Hand-written torch ops, by the code that each deserves."""
+
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.nn import functional
+
+import gradsmith as gs
+from tests.tools.check import sound
+from tests.tools.check.corpus import case, function, randn, step
+
+
+class TutorialSign(Function):
+    """An uninitialised result filled by masks, and a backward that zeroes dy in place."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        y = x.new(x.size())
+        y[x >= 0] = 1
+        y[x < 0] = -1
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        dy[x > 1] = 0
+        dy[x < -1] = 0
+        return dy
+
+
+class ScalesThroughAnAlias(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        scratch = torch.zeros_like(dy)
+        scratch += 3
+        dx = dy.data
+        dx *= scratch
+        return dx
+
+
+class ClampsItsInput(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clamp_(-1, 1).round()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class CallsTheClass(nn.Module):
+    def forward(self, x):
+        return sound.Sign(x)
+
+
+class CallsAnInstance(nn.Module):
+    def forward(self, x):
+        return sound.Sign()(x)
+
+
+class CallsForward(nn.Module):
+    def forward(self, x):
+        return Round.forward(None, x) + x
+
+
+class Round(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class HasABackwardMethod(nn.Module):
+    def forward(self, x):
+        return x.sign()
+
+    def backward(self, dy):
+        return dy
+
+
+class HidesItsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        return function(lambda x: self.weight * x, lambda dy, x: self.weight * dy).apply(x)
+
+
+class SavesAnIntermediate(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(3 * x * x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.saved_tensors[0]
+
+
+class KeepsItsResult(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.result = x.exp()
+        return ctx.result
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.result
+
+
+class KeepsAList(Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.tanh()
+        ctx.kept = [x, y]
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * (1 - ctx.kept[1] ** 2)
+
+
+class ForgetsTheSlope(Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.slope = slope
+        return slope * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.slope * dy
+
+
+class ForgetsToUnpack(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, dy):
+        x = ctx.saved_tensors
+        return 2 * x.clone() * dy
+
+
+class RedrawsItsMask(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * (torch.rand_like(x) < 0.5)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * (torch.rand_like(dy) < 0.5)
+
+
+def misspelt_for_large_values(x):
+    return x.clmap(-50, 50) if x.abs().max() > 50 else x * 2
+
+
+def clobbers(x):
+    x *= 2
+    return x.sin()
+
+
+def gelu_slope_by_tanh(dy, x):
+    return torch.ops.aten.gelu_backward(dy, x, approximate="tanh")
+
+
+def reads_memory_in_order(dy, x):
+    return 2 * dy if dy.is_contiguous() else torch.zeros_like(x)
+
+
+def logistic_slope(dy, x):
+    return dy * torch.exp(-25 * x) * 25 / (1 + torch.exp(-25 * x)) ** 2
+
+
+X, Y = randn(3, 4), randn(3, 4, seed=1)
+UNREDUCED = function(torch.mul, lambda dy, x, s: (dy * s, dy * x))
+
+FAULTY = {
+    "mutates-grad": {
+        "masked": case(TutorialSign),
+        "alias": case(ScalesThroughAnAlias),
+        "inside a model": case(lambda x: TutorialSign.apply(x) * 2 + x),
+        "only far out": case(function(step, lambda dy, x: dy.masked_fill_(x.abs() > 40, 0)), X),
+    },
+    "mutates-input": {
+        "forward": case(ClampsItsInput),
+        "backward": case(function(torch.exp, lambda dy, x: dy * x.exp_()), X),
+        "callable": case(clobbers),
+        "constant": case(
+            function(lambda x, n: x * n.add_(1), lambda dy, x, n: (dy * n, None)), X, torch.tensor(1)
+        ),
+    },
+    "ignores-grad": {
+        "smooth": case(function(torch.sin, lambda dy, x: x.cos()), X),
+        "surrogate": case(function(step, lambda dy, x: (x.abs() <= 1).to(x)), X),
+        "one of two": case(function(lambda x, y: x + y * y, lambda dy, x, y: (dy, 2 * y)), X, Y),
+    },
+    "wrong-grad": {
+        "factor": case(function(torch.square, lambda dy, x: dy * x), X),
+        "reversal": case(function(torch.clone, lambda dy, x: -dy), X),
+        "pole": case(function(torch.reciprocal, lambda dy, x: dy / (x * x)), X),
+        "negative side": case(
+            function(functional.elu, lambda dy, x: torch.where(x > 0, dy, dy * x.expm1())), X.abs()
+        ),
+        "beyond 20": case(function(functional.softplus, lambda dy, x: dy * x.sigmoid() * (x < 20)), X),
+        "other gelu": case(function(functional.gelu, gelu_slope_by_tanh), X),
+        "negative dy": case(function(torch.sin, lambda dy, x: dy.abs() * x.cos()), X),
+        "only at 0": case(function(torch.clone, lambda dy, x: dy * (x != 0)), X),
+        "stride 0": case(function(lambda x: 2 * x, reads_memory_in_order), X),
+        "float32 inside": case(function(lambda x: x.float().sin(), lambda dy, x: 1.02 * dy * x.cos()), X),
+        "softmax": case(
+            function(lambda x: x.softmax(1), lambda dy, x: dy * x.softmax(1) * (1 - x.softmax(1))), X
+        ),
+        "transpose": case(
+            function(torch.mm, lambda dy, a, b: (dy @ b.T, a @ dy)), randn(4, 4), randn(4, 4, seed=1)
+        ),
+        "cumsum": case(function(lambda x: x.cumsum(0), lambda dy, x: dy.sum(0).expand_as(x)), X),
+        "mean for sum": case(function(torch.mul, lambda dy, x, s: (dy * s, (dy * x).mean(0))), X, randn(4)),
+        "redrawn mask": case(RedrawsItsMask),
+        "in a model": case(lambda x: function(torch.tanh, lambda dy, x: dy).apply(x @ Y.T.to(x)).sum(1), X),
+    },
+    "nonfinite-grad": {
+        "overflow": case(function(step, logistic_slope), X),
+        "other branch": case(lambda x: torch.where(x > 1, x.log(), x - 1), X),
+        "at a kink": case(
+            function(lambda x: (x - 1.7).abs(), lambda dy, x: dy * (x - 1.7) / (x - 1.7).abs()), X
+        ),
+        "norm": case(function(torch.norm, lambda dy, x: dy * x / x.norm()), X),
+        "half only": case(function(torch.abs, lambda dy, x: dy * x**3 / (x.abs() ** 3 + 1e-30)), X),
+    },
+    "grad-count": {
+        "too few": case(ForgetsTheSlope),
+        "too many": case(function(torch.clone, lambda dy, x: (dy, dy)), X),
+    },
+    "missing-apply": {"class": case(CallsTheClass()), "instance": case(CallsAnInstance)},
+    "crash": {
+        "backward": case(ForgetsToUnpack),
+        "shape": case(function(torch.sum, lambda dy, x: dy.expand(7)), X),
+        "branch": case(misspelt_for_large_values, X),
+        "no result": case(lambda x: None, X),
+    },
+    "bypassed-rule": {
+        "forward": case(CallsForward()),
+        "method": case(HasABackwardMethod()),
+        "parameter": case(HidesItsWeight()),
+    },
+    "value-mismatch": {
+        "zero": case(function(torch.sign, lambda dy, x: dy * (x.abs() <= 1)), X, against=gs.ops.sign_ste),
+        "ties": case(function(lambda x: (x + 0.5).floor(), lambda dy, x: dy), X, against=Round),
+        "large": case(lambda x: x + (step(x) - x).detach(), X, against=function(step, lambda dy, x: dy)),
+        "axis": case(lambda x: x.softmax(0), X, against=nn.Softmax(1)),
+        "shape": case(lambda x: x.sum(0), X, against=lambda x: x.sum(1)),
+        "rate": case(nn.Dropout(0.5), X, against=lambda x: 0.2 * functional.dropout(x, 0.1)),
+    },
+    "grad-mismatch": {
+        "window": case(function(step, lambda dy, x: dy * (x.abs() < 1)), X, against=gs.ops.sign_ste),
+        "odd edge": case(
+            function(step, lambda dy, x: dy * (x < 0.737)),
+            X,
+            against=function(step, lambda dy, x: dy * (x <= 0.737)),
+        ),
+        "sign of dy": case(
+            function(torch.maximum, lambda dy, x, b: (dy * (x >= b), None)), X, Y, against=gs.ops.lower_bound
+        ),
+    },
+    "wrong-second-order": {
+        "intermediate": case(SavesAnIntermediate),
+        "detached": case(function(torch.sin, lambda dy, x: dy * x.detach().cos()), X),
+    },
+    "unreduced-grad": {"given": case(UNREDUCED, X, randn(4)), "found": case(UNREDUCED, X, Y)},
+    "dtype-changed": {
+        "float": case(function(lambda x: (x > 0).float(), lambda dy, x: dy), X),
+        "constant": case(lambda x: x * torch.ones(1, dtype=torch.float64), X),
+    },
+    "leaks-memory": {"attribute": case(KeepsItsResult), "list": case(KeepsAList)},
+    "zero-grad": {"round": case(torch.round), "cast": case(lambda x: (x > 0).to(x), X)},
+    "surrogate": {"flat": case(sound.Sign), "jumps": case(sound.Lsq), "bound": case(sound.LowerBound)},
+    "unsupported": {
+        "vmap": case(sound.Sign),
+        "compile": case(lambda x: x * 2 if x.sum() > 1e9 else x * 3, X),
+    },
+}

@@ -1,0 +1,252 @@
+"""Hand-written torch ops with no fault, chosen to tempt a checker into a false alarm."""
+
+import math
+
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import gradsmith as gs
+from tests.tools.check.corpus import case, function, randn, step
+
+
+class Sign(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return step(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        (x,) = ctx.saved_tensors
+        dx = dy.clone()
+        dx[x.abs() > 1] = 0
+        return dx
+
+
+class LowerBound(Function):
+    @staticmethod
+    def forward(ctx, x, bound):
+        ctx.save_for_backward(x, bound)
+        return torch.max(x, bound)
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, bound = ctx.saved_tensors
+        return ((x >= bound) | (dy < 0)) * dy, None
+
+
+class Bounded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bound", torch.tensor([0.11]))
+
+    def forward(self, x):
+        return LowerBound.apply(x, self.bound)
+
+
+class Lsq(Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x, scale)
+        return (x / scale).clamp(-4, 3).round() * scale
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, scale = ctx.saved_tensors
+        v = x / scale
+        inside = (v >= -4) & (v <= 3)
+        dscale = 0.1 * dy * torch.where(inside, v.round() - v, v.clamp(-4, 3))
+        return dy * inside, dscale.sum().view(1)
+
+
+class Softmax(Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.softmax(-1)
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        (y,) = ctx.saved_tensors
+        return y * (dy - (dy * y).sum(-1, keepdim=True))
+
+
+class Linear(Function):
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        ctx.save_for_backward(x, weight)
+        return x.mm(weight.t()) + bias
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight = ctx.saved_tensors
+        return dy.mm(weight), dy.t().mm(x), dy.sum(0)
+
+
+class Dropout(Function):
+    @staticmethod
+    def forward(ctx, x, p):
+        ctx.mask = (torch.rand_like(x) >= p).to(x) / (1 - p)
+        return x * ctx.mask
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.mask, None
+
+
+class Log(Function):
+    @staticmethod
+    def forward(ctx, x):
+        if (x <= 0).any():
+            raise ValueError("x must be positive")
+        ctx.save_for_backward(x)
+        return x.log()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy / ctx.saved_tensors[0]
+
+
+class InPlaceRelu(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.clamp_(min=0))
+        return x
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * (ctx.saved_tensors[0] > 0)
+
+
+class Centred(Function):
+    """A second result that has no gradient, and a third that is no float."""
+
+    @staticmethod
+    def forward(ctx, x):
+        mean = x.mean(0)
+        ctx.mark_non_differentiable(mean)
+        return x - mean, mean, x.argmax(0)
+
+    @staticmethod
+    def backward(ctx, dy, *_):
+        return dy - dy.mean(0)
+
+
+class ThroughNumpy(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = torch.from_numpy(2 * x.detach().numpy())
+        return x * x
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, dy):
+        return dy * ctx.slope
+
+
+class Spike(Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, alpha: float, mode="atan"):
+        return (x >= 0).to(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        x, ctx.alpha, _ = inputs
+        ctx.save_for_backward(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.alpha / 2 / (1 + (math.pi / 2 * ctx.alpha * ctx.saved_tensors[0]) ** 2), None, None
+
+
+class Neuron(nn.Module):
+    """It keeps a membrane potential, and counts its calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.potential, self.calls = 0.0, []
+
+    def forward(self, x):
+        self.calls.append(x.shape)
+        self.potential = 0.5 * self.potential + x
+        return Spike.apply(self.potential - 1, 2.0)
+
+
+def clamp_rule(dy, x, low, high):
+    parts = (dy * ((x >= low) & (x <= high)), dy * (x < low), dy * (x > high))
+    return tuple(part.sum_to_size(one.shape) for part, one in zip(parts, (x, low, high), strict=True))
+
+
+def seeded(build):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return build()
+
+
+X, Y = randn(3, 4), randn(3, 4, seed=1)
+
+SOUND = {
+    "sign": case(Sign),
+    "lower bound": case(LowerBound),
+    "lower bound as a module": case(Bounded),
+    "lsq": case(Lsq, X, torch.tensor([0.3])),
+    "softmax": case(Softmax),
+    "matmul": case(function(torch.mm, lambda dy, a, b: (dy @ b.T, a.T @ dy)), X, Y.T),
+    "linear": case(Linear),
+    "dropout": case(Dropout),
+    "dropout against the built-in": case(Dropout, X, 0.3, against=functional.dropout),
+    "log that refuses": case(Log),
+    "log that gives NaN": case(function(torch.log, lambda dy, x: dy / x), X.abs()),
+    "sqrt": case(function(torch.sqrt, lambda dy, x: dy / (2 * x.sqrt())), X.abs()),
+    "reciprocal": case(function(torch.reciprocal, lambda dy, x: -dy / (x * x)), X),
+    "tan": case(torch.tan),
+    "acos": case(torch.acos),
+    "exp": case(function(torch.exp, lambda dy, x: dy * x.exp()), X),
+    "declared in place": case(InPlaceRelu),
+    "built-in in place": case(seeded(lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 2))), X),
+    "several results": case(Centred),
+    "once differentiable": case(ThroughNumpy),
+    "setup_context": case(Spike, kwargs={"mode": "other"}),
+    "state": case(Neuron()),
+    "learned bounds": case(function(torch.clamp, clamp_rule), X, Y - 1, Y + 1),
+    "cancels": case(function(lambda x: 1 - x.cos(), lambda dy, x: dy * x.sin()), X),
+    "float32 inside": case(lambda x: (1 - x.float().cos()).to(x) + x, X),
+    "oscillates": case(lambda x: x + torch.sin(200 * x) / 200, X),
+    "steep": case(lambda x: torch.sigmoid(1e4 * x), X),
+    "tiny": case(lambda x: 1e-12 * x.sin(), X),
+    "huge": case(lambda x: 1e7 + x.tanh(), X),
+    "gelu": case(nn.GELU("tanh"), against=lambda x: gs.ops.gelu(x, approximate="tanh")),
+    "detach trick": case(lambda x: x + (x.round() - x).detach(), X),
+    "half trick": case(function(lambda x: x.half().to(x), lambda dy, x: dy), X),
+    "max": case(lambda x: x.amax(1), X),
+    "sort": case(lambda x: x.sort(1), X),
+    "selection": case(lambda x: x[x > -0.2] * 2, X),
+    "labels": case(functional.cross_entropy, X, torch.tensor([0, 3, 1])),
+    "list and dict": case(lambda pair: {"sum": pair[0] + pair[1], "rest": [pair[0].exp()]}, [X, Y]),
+    "only one wanted": case(
+        function(torch.mul, lambda dy, x, y: (dy * y, dy)), X.clone().requires_grad_(), Y
+    ),
+    "checkpoint": case(lambda x: checkpoint(Softmax.apply, x, use_reentrant=False), X),
+    "prelu": case(nn.PReLU(4)),
+    "embedding": case(seeded(lambda: nn.Embedding(5, 3, sparse=True)), torch.tensor([0, 2, 2])),
+    "batch norm": case(seeded(lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU()))),
+    "layer norm": case(nn.LayerNorm(4)),
+    "lstm": case(seeded(lambda: nn.LSTM(4, 3)), X),
+    "bound after a layer": case(seeded(lambda: nn.Sequential(nn.Linear(4, 4), Bounded()))),
+    "bound between layers": case(seeded(lambda: nn.Sequential(nn.Linear(4, 4), Bounded(), nn.Linear(4, 2)))),
+    "our layer": case(gs.torch.Layer(gs.ops.prelu, weight=gs.Param(0.25, shape=4, axis=1))),
+    "float64": case(Softmax, X.double(), against=nn.Softmax(-1)),
+    "float16": case(Sign, X.half(), against=gs.ops.sign_ste),
+    "bfloat16": case(nn.SiLU(), X.bfloat16(), against=gs.ops.silu),
+    "one number": case(Sign, torch.tensor(0.3)),
+    "empty": case(lambda x, y: x.sum() + y, torch.zeros(0), Y),
+    "state as an input of the reference": case(Bounded(), against=gs.ops.lower_bound),
+}
