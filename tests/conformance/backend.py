@@ -33,6 +33,8 @@ class Backend:
     second_order = True
     # Each path of each framework runs the whole catalogue in at least one mode.
     catalogue = True
+    # False where another back end already runs each primitive on the same code.
+    primitives = True
     # A call raises our errors as they are, and `vjp` and `explain` take the tensors of `tensor`.
     eager = True
     # No compiler fuses a multiplication into an addition, or reorders arithmetic.

@@ -40,6 +40,7 @@ EDGES = {
 }
 
 
+@pytest.mark.needs("primitives")
 @pytest.mark.parametrize("name", EDGES)
 def test_edge(backend, name):
     function, x, value, gradient = EDGES[name]
@@ -105,6 +106,7 @@ SMOOTH = {
 }
 
 
+@pytest.mark.needs("primitives")
 @pytest.mark.parametrize("name", SMOOTH)
 def test_smooth_function_is_accurate_in_its_tails(backend, name):
     points, value, slope = SMOOTH[name]

@@ -67,6 +67,7 @@ def random_call(random, backend, index):
     return inputs, float(random.uniform(-2, 2)), dy, "float64" if dtype == "float64" else "float32", dtype
 
 
+@pytest.mark.needs("primitives")
 @pytest.mark.parametrize("name", EXACT)
 def test_exact_primitive_on_every_pair_of_edges(backend, name):
     arity = reference.arity(name)
