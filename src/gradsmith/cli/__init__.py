@@ -7,7 +7,7 @@ import typer
 from gradsmith.errors import GradsmithError
 from gradsmith.tools import terminal
 
-COMMANDS = ("check", "show", "doctor")
+COMMANDS = ("check", "show", "port", "diff", "doctor")
 _BAD_INPUT = 2
 
 
