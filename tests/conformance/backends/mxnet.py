@@ -44,6 +44,8 @@ def only(path):
 
 
 class Calling(mx.gluon.HybridBlock):
+    """Any function of tensors, as a block that can be hybridized."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -61,12 +63,14 @@ class MXNet(Backend):
         self.path, self.eager = path, not hybridized
         # Built-in operators multiply `dy` by a whole slope, so a gradient's factors come in another order.
         self.rounds_each_step = path == "kernels"
+        self.catalogue = self.eager
         self.random_ops = 16 if hybridized else 48
         if path == "kernels":
             self.sizes = (1, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 1025, 8191, 8193, 40_001)
 
     def tensor(self, array):
-        return mx.nd.array(np.array(array, order="C"), dtype=array.dtype)
+        # Unless asked for NumPy's shapes, MXNet gives a scalar one axis.
+        return mx.nd.array(np.array(array, order="C", ndmin=0 if mx.is_np_shape() else 1), dtype=array.dtype)
 
     def array(self, tensor):
         return None if tensor is None else tensor.asnumpy()

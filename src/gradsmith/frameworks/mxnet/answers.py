@@ -1,4 +1,4 @@
-"""What the extension asks of Python while MXNet builds a graph or queues a call. It speaks in 64-bit words."""
+"""What the extension asks of Python while MXNet builds a graph or queues a call, in 64-bit words."""
 
 import enum
 import threading

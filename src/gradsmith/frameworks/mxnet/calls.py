@@ -5,13 +5,14 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import mxnet as mx
 import numpy as np
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
+from gradsmith.frameworks import layers, operands
 from gradsmith.frameworks.mxnet import extension, portable, schedule, steps, tensors
-from gradsmith.frameworks.mxnet.form import with_noise
+from gradsmith.frameworks.mxnet.form import Axis, with_noise
 from gradsmith.frameworks.mxnet.tensors import Call
 from gradsmith.language.definition import Definition
 
@@ -22,10 +23,25 @@ class _Path(NamedTuple):
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    return run(tensors.checked(definition, args, kwargs))
+    return _run(tensors.checked(definition, args, kwargs))
 
 
-def run(this: Call) -> Any:
+def run_in_mode(
+    definition: Definition,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    axes: tuple[tuple[str, Axis], ...],
+    *,
+    is_symbolic: bool,
+) -> Any:
+    """A call as a layer makes it: `axes` line tensors up with the data, and `training` follows the mode."""
+    has_mode = layers.MODE in definition.signature.options
+    if has_mode:
+        kwargs = {**kwargs, layers.MODE: not is_symbolic and mx.autograd.is_training()}
+    return _run(tensors.checked(definition, args, kwargs, axes, follows_mode=has_mode and is_symbolic))
+
+
+def _run(this: Call) -> Any:
     if any(0 < abs(number) <= operands.ROUNDS_TO_ZERO["float16"] for number in this.numbers):
         operands.warn_if_lost(this.program, this.values, this.form.dtypes(this.dtype_names()).result)
     if not _path(this).is_extension:
@@ -78,9 +94,9 @@ def _path(this: Call) -> _Path:
     culprit = portable.obstacle(this)
     if culprit is not None:
         raise GradsmithError(
-            f"The rule of `{culprit}` is not linear in `dy`, so MXNet's built-in operators cannot express it, "
-            f"and {missing}.\nRun it on the CPU with a C++ compiler installed, or give it a linear rule with "
-            f"`with_grad`. For prediction alone, call it on NDArrays outside `autograd.record()`."
+            f"The rule of `{culprit}` is not linear in `dy`, so MXNet's built-in operators cannot express "
+            f"it, and {missing}.\nRun it on the CPU with a C++ compiler installed, or give it a linear rule "
+            f"with `with_grad`. For prediction alone, call it on NDArrays outside `autograd.record()`."
         )
     return _Path(False, missing)
 
@@ -103,7 +119,7 @@ def _shape(this: Call) -> operands.Shape:
 
 
 def _fits(this: Call, dy: Any, shape: operands.Shape) -> bool:
-    if not isinstance(dy, tensors.Symbol if this.is_symbolic else tensors.NDArray):
+    if not isinstance(dy, mx.sym.Symbol if this.is_symbolic else mx.nd.NDArray):
         return False
     return this.is_symbolic or (
         len(dy.shape) <= len(shape)
@@ -113,5 +129,6 @@ def _fits(this: Call, dy: Any, shape: operands.Shape) -> bool:
 
 def _needs_shapes(this: Call, method: str) -> GradsmithError:
     return GradsmithError(
-        f"`{this.program.name}.{method}` needs its inputs' shapes, and Symbols have none.\nCall it on NDArrays."
+        f"`{this.program.name}.{method}` needs its inputs' shapes, and Symbols have none.\n"
+        f"Call it on NDArrays."
     )

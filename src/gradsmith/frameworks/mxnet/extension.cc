@@ -82,7 +82,8 @@ Answer ask(Topic topic, const std::string& question) {
 }
 
 Answer ask(Topic topic, const Words& question) {
-  return ask(topic, std::string(reinterpret_cast<const char*>(question.data()), question.size() * sizeof(Word)));
+  const char* bytes = reinterpret_cast<const char*>(question.data());
+  return ask(topic, std::string(bytes, question.size() * sizeof(Word)));
 }
 
 // ---- A node's attributes, and what follows from them.
@@ -204,6 +205,8 @@ struct Broadcast {
 enum Place : Word { kInput, kOutput, kNumber, kLiteral, kScratch, kSaved, kGenerator };
 using Step = Word (*)(const Word* geometry, Word threads, const Word* operands);
 
+bool is_unwanted(OpReqType request) { return request == mxnet::kNullOp; }
+
 // One call of the op, from its forward to its backward.
 struct State {
   Answer schedule;  // starts with where each mode's passes are: prediction's, then training's
@@ -212,7 +215,8 @@ struct State {
   Memory saved;
   Word saved_size = 0;
 
-  void run(Word start, const std::vector<TBlob>& in, const std::vector<void*>& out, void* generator) const {
+  void run_steps(Word start, const std::vector<TBlob>& in, const std::vector<void*>& out,
+                 void* generator) const {
     const Word threads = mxnet::engine::OpenMP::Get()->GetRecommendedOMPThreadCount(true);
     const Word* next = schedule->data() + start;
     const Memory scratch(new char[*next++]);
@@ -237,25 +241,26 @@ struct State {
     }
   }
 
-  // Steps always overwrite, so an output that is to be added to, or left alone, gets a stand-in.
+  // A pass starts with the bytes of each output. Steps always overwrite, so an output that is to be added
+  // to, or left alone, gets a stand-in.
   void run(Word start, const std::vector<TBlob>& in, const std::vector<OpReqType>& requests,
            const std::vector<TBlob>& outputs, void* generator) const {
     std::vector<Memory> stand_ins(outputs.size());
     std::vector<void*> out;
     const Word* bytes = schedule->data() + start;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (requests[i] == mxnet::kAddTo || requests[i] == mxnet::kNullOp) stand_ins[i].reset(new char[bytes[i]]);
+      if (requests[i] == mxnet::kAddTo || is_unwanted(requests[i])) stand_ins[i].reset(new char[bytes[i]]);
       out.push_back(stand_ins[i] ? stand_ins[i].get() : outputs[i].dptr_);
     }
-    run(start + outputs.size(), in, out, generator);
+    run_steps(start + outputs.size(), in, out, generator);
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (requests[i] == mxnet::kAddTo) accumulate(outputs[i], out[i]);
     }
   }
 };
 
-mxnet::OpStatePtr create_state(const NodeAttrs& attrs, mxnet::Context context, const mxnet::ShapeVector& shapes,
-                               const std::vector<int>& types) {
+mxnet::OpStatePtr create_state(const NodeAttrs& attrs, mxnet::Context context,
+                               const mxnet::ShapeVector& shapes, const std::vector<int>& types) {
   if (context.dev_mask() != mxnet::Context::kCPU) {
     fail("This graph was built for the CPU, and runs on another device.\n"
          "Build it again inside `with mx.gpu():`, or `with gs.config(kernels=False):`.");
@@ -271,16 +276,19 @@ mxnet::OpStatePtr create_state(const NodeAttrs& attrs, mxnet::Context context, c
   return result;
 }
 
-void forward(const mxnet::OpStatePtr& handle, const mxnet::OpContext& context, const std::vector<TBlob>& inputs,
-             const std::vector<OpReqType>& requests, const std::vector<TBlob>& outputs) {
+void forward(const mxnet::OpStatePtr& handle, const mxnet::OpContext& context,
+             const std::vector<TBlob>& inputs, const std::vector<OpReqType>& requests,
+             const std::vector<TBlob>& outputs) {
   State& state = handle.get_state<State>();
   state.mode = state.schedule->data() + (context.is_train ? 3 : 0);
   if (state.saved_size < state.mode[0]) {
     state.saved.reset(new char[state.mode[0]]);
     state.saved_size = state.mode[0];
   }
-  void* generator =
-      context.requested.empty() ? nullptr : context.requested[0].get_parallel_random<mshadow::cpu, float>()->GetStates();
+  void* generator = nullptr;
+  for (const auto& random : context.requested) {
+    generator = random.get_parallel_random<mshadow::cpu, float>()->GetStates();
+  }
   state.run(state.mode[1], inputs, requests, outputs, generator);
 }
 
@@ -288,13 +296,14 @@ void backward(const mxnet::OpStatePtr& handle, const mxnet::OpContext&, const st
               const std::vector<OpReqType>& requests, const std::vector<TBlob>& outputs) {
   const State& state = handle.get_state<State>();
   if (!state.mode) fail("Backward ran before forward.\nRun forward first.");
-  if (std::all_of(requests.begin(), requests.end(), [](OpReqType one) { return one == mxnet::kNullOp; })) return;
+  if (std::all_of(requests.begin(), requests.end(), is_unwanted)) return;
   state.run(state.mode[2], inputs, requests, outputs, nullptr);
 }
 
 // ---- Gradients.
 
-std::vector<NodeEntry> gradient_node(const char* op, const nnvm::ObjectPtr& of, std::vector<NodeEntry> inputs) {
+std::vector<NodeEntry> gradient_node(const char* op, const nnvm::ObjectPtr& of,
+                                     std::vector<NodeEntry> inputs) {
   const nnvm::ObjectPtr handle = old_abi::node_like(of);
   old_abi::Node& node = view(handle);
   node.attrs.op = nnvm::Op::Get(op);
@@ -379,14 +388,17 @@ EXPORT void gradsmith_register(decltype(python) answer) {
 
 EXPORT Word gradsmith_expand(const Broadcast* shape, Word, const Word* operands) {
   shape->each([&](Word large, Word small) {
-    store(shape->to_type, pointer<void>(operands[1]), large, load(shape->from_type, pointer<void>(operands[0]), small));
+    const double value = load(shape->from_type, pointer<void>(operands[0]), small);
+    store(shape->to_type, pointer<void>(operands[1]), large, value);
   });
   return 0;
 }
 
 EXPORT Word gradsmith_reduce(const Broadcast* shape, Word, const Word* operands) {
   std::vector<double> sums(shape->small_size);
-  shape->each([&](Word large, Word small) { sums[small] += load(shape->from_type, pointer<void>(operands[0]), large); });
+  shape->each([&](Word large, Word small) {
+    sums[small] += load(shape->from_type, pointer<void>(operands[0]), large);
+  });
   for (Word i = 0; i < shape->small_size; ++i) store(shape->to_type, pointer<void>(operands[1]), i, sums[i]);
   return 0;
 }

@@ -57,9 +57,8 @@ def on_arrays(form: Form, arrays: Sequence[Any], numbers: Sequence[float]) -> An
 def on_symbols(form: Form, symbols: Sequence[Any], numbers: Sequence[float]) -> Any:
     # Written afresh, since the op may have got its import name after its first call.
     attributes = {"call": write(form), **({"numbers": _text(numbers)} if numbers else {})}
-    attributes = (
-        mx.AttrScope.current.get(attributes) if hasattr(mx.AttrScope._current, "value") else attributes
-    )
+    with mx.AttrScope() as scope:
+        attributes = scope.get(attributes)
     name = node_name(form.definition.name)
     return mx.sym._internal._symbol_creator(
         _operator(), symbols, None, list(attributes), list(attributes.values()), name, False
@@ -98,7 +97,7 @@ def _load() -> str | None:
         return reason
     steps.use_library(library)
     mx.base.register_error("GradsmithError", _FromExtension)
-    library.gradsmith_register(_answer)
+    library.gradsmith_register(_ASK)
     return None
 
 
@@ -112,9 +111,11 @@ def _library() -> ctypes.CDLL:
 
 
 _Reply = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
+_Ask = ctypes.CFUNCTYPE(
+    ctypes.c_int, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, _Reply, ctypes.c_void_p
+)
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, _Reply, ctypes.c_void_p)
 def _answer(topic: int, question: int, size: int, reply: Any, sink: int) -> int:
     try:
         verdict, content = answers.answer(answers.Topic(topic), ctypes.string_at(question, size))
@@ -124,3 +125,7 @@ def _answer(topic: int, question: int, size: int, reply: Any, sink: int) -> int:
         verdict, content = answers.Verdict.ERROR, message.encode(errors="replace")
     reply(sink, content, len(content))
     return verdict
+
+
+# The extension keeps only its address.
+_ASK = _Ask(_answer)

@@ -22,7 +22,7 @@ from gradsmith.language.op import Op
 from gradsmith.language.signature import Fixed
 
 VERSION = 1
-# The axis of `LeakyReLU`'s gamma: 1, or 0 for data with a single axis.
+# Where MXNet's `LeakyReLU` puts gamma: a vector on axis 1 (0 if there is no other), a matrix on 0 and 1.
 CHANNELS = "channels"
 Axis = int | str | None
 _CATALOGUE = "gradsmith.ops"
@@ -86,7 +86,8 @@ class Form(NamedTuple):
                     f"{operands.describe(program, position)} must be a scalar, and has the shape "
                     f"{shapes[position]}.\nFor a value per element or channel, make it a positional input."
                 )
-            shapes[position] = ()
+            # With no tensor among the inputs, the result has the shape of MXNet's scalars.
+            shapes[position] = () if names.index(self.tensors[0]) < program.arity else shapes[position]
         data = self.data
         if data and self.axes:
             widest = operands.result_shape(
@@ -94,10 +95,13 @@ class Form(NamedTuple):
             )
             for name, axis in self.axes:
                 at = names.index(name)
-                shapes[at] = layers.aligned_shape(
-                    self.definition, name, shapes[at], axis_in(widest, axis), widest
-                )
+                shapes[at] = self._aligned(name, shapes[at], axis, widest)
         return shapes
+
+    def _aligned(self, name: str, shape: Shape, axis: Axis, data: Shape) -> Shape:
+        if axis == CHANNELS and len(shape) == 2:
+            return (*shape, *[1] * (len(data) - 2))
+        return layers.aligned_shape(self.definition, name, shape, axis_in(data, axis), data)
 
 
 def axis_in(data: Shape, axis: Axis) -> int | None:
@@ -144,11 +148,18 @@ def read(text: str) -> Form:
     definition = _imported(fields["op"], fields.get("local", ""))._definition
     tensors, numbers = tuple(fields["tensors"]), tuple(fields.get("numbers", ()))
     axes, follows_mode = fields.get("axes", {}), fields.get("follows_mode", False)
-    given = {**fields.get("options", {}), **dict.fromkeys((*tensors, *numbers), 0.0)}
+    options = fields.get("options", {})
+    given = {**options, **dict.fromkeys((*tensors, *numbers), 0.0)}
     if follows_mode:
         given[layers.MODE] = False
     fixed = definition.signature.bind((), given).fixed
-    return Form(definition, fixed, tensors, numbers, tuple(axes.items()), follows_mode, kernels_enabled())
+    form = Form(definition, fixed, tensors, numbers, tuple(axes.items()), follows_mode, kernels_enabled())
+    if not set(options).isdisjoint(definition.signature.inputs) or not set(form.names) >= {
+        *tensors,
+        *numbers,
+    }:
+        raise _damaged(text)
+    return form
 
 
 def _import_name(op: Any) -> str | None:
@@ -172,7 +183,11 @@ def _fields(text: str) -> dict[str, Any]:
             f"This model holds an op in version {version} of gradsmith's format, and this release reads up "
             f"to version {VERSION}.\nUpgrade gradsmith."
         )
-    raise GradsmithError(f"A gradsmith node has a damaged `call`: {text[:200]!r}.\nExport the model again.")
+    raise _damaged(text)
+
+
+def _damaged(text: str) -> GradsmithError:
+    return GradsmithError(f"A gradsmith node has a damaged `call`: {text[:200]!r}.\nExport the model again.")
 
 
 def _is_well_formed(fields: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 class Trace(NamedTuple):
     block: Any  # the one that will cache the graph
-    dtypes: dict[str, Any]  # of its inputs, by the names of their Symbols
+    dtypes: dict[str, Any]  # of its inputs and parameters, by the names of their Symbols
 
 
 def current() -> Trace | None:
@@ -24,7 +24,10 @@ def current() -> Trace | None:
         return None
     pairs = zip(frame.f_locals["flatten_inputs"], frame.f_locals["flatten_args"], strict=True)
     dtypes = {symbol.name: given.dtype for symbol, given in pairs if isinstance(given, mx.nd.NDArray)}
-    return Trace(frame.f_locals["self"], dtypes)
+    block = frame.f_locals["self"]
+    # After `cast`, a parameter's Symbol may still have the old dtype.
+    dtypes.update({name: parameter.dtype for name, parameter in block.collect_params().items()})
+    return Trace(block, dtypes)
 
 
 def dtype_of(symbol: Any) -> str | None:

@@ -5,7 +5,6 @@ result, because every call into MXNet gives up the interpreter lock.
 """
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import os
@@ -27,7 +26,7 @@ _Step = ctypes.CFUNCTYPE(ctypes.c_int64, _Words, ctypes.c_int64, _Words)
 
 def step(graph: Graph, compute: str, size: int, accesses: Sequence[Access]) -> tuple[int, list[int]]:
     """The address and the geometry of a function that does what the kernel would."""
-    _drain_before_forks()
+    _drain_before_fork_and_exit()
     slots = tuple((access.kind, access.dtype) for access in accesses)
     function = graph.cache.setdefault(
         ("interpreted", compute, slots), _Step(functools.partial(_guarded, graph, compute, slots))
@@ -37,16 +36,10 @@ def step(graph: Graph, compute: str, size: int, accesses: Sequence[Access]) -> t
 
 
 @functools.cache
-def _drain_before_forks() -> None:
-    """At a fork MXNet waits for its threads, which would be waiting for the lock that the forker holds."""
-
-    def drain() -> None:
-        # An earlier call's error belongs to whoever reads its result.
-        with contextlib.suppress(mx.MXNetError):
-            mx.nd.waitall()
-
-    os.register_at_fork(before=drain)
-    atexit.register(drain)
+def _drain_before_fork_and_exit() -> None:
+    """Then MXNet waits for its threads, and they could never get the interpreter lock."""
+    os.register_at_fork(before=mx.nd.waitall)
+    atexit.register(mx.nd.waitall)
 
 
 def _guarded(
@@ -70,7 +63,7 @@ def _guarded(
 def _memory(access: Access, address: int, size: int) -> NDArray[Any]:
     dtype = np.dtype(access.dtype or "uint8")
     count = {Kind.FULL: size, Kind.BITS: -(-size // 8)}.get(access.kind, access.channels)
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype)
 
 
 def _read(access: Access, address: int, size: int) -> Any:

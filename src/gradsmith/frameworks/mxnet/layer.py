@@ -5,12 +5,13 @@ import weakref
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import HybridBlock, Parameter
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import layers
 from gradsmith.frameworks.mxnet import calls, hybrid, tensors
-from gradsmith.language.op import Op, definition_of
+from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, State
 
 # The blocks whose cached graphs hold a layer's options. Kept apart, so that a copy of the layer has none.
@@ -31,7 +32,6 @@ class Layer(HybridBlock):  # type: ignore[misc]
 
     def __init__(self, op: Op[...], /, *, prefix: str | None = None, params: Any = None, **arguments: Any):
         super().__init__(prefix=prefix, params=params)
-        definition_of(op, "A layer")
         self._axes: dict[str, int | None] = {}
         self._unsaved: list[str] = []
         state, plain, self._axes = layers.bindings(
@@ -46,43 +46,43 @@ class Layer(HybridBlock):  # type: ignore[misc]
     def _parameter(self, name: str, state: State) -> Parameter:
         if state._dtype == "bfloat16":
             raise GradsmithError(
-                f"`{name}` has the dtype bfloat16, and MXNet has no arithmetic for that.\nUse float32 or float16."
+                f"`{name}` has the dtype bfloat16, and MXNet has no arithmetic for that.\n"
+                f"Use float32 or float16."
             )
-        is_buffer = isinstance(state, Buffer)
         if isinstance(state, Buffer) and not state._persistent:
             self._unsaved.append(name)
-        # Outside NumPy's shape semantics, () means unknown.
-        value = state._value if state._value.ndim or mx.is_np_shape() else state._value.reshape(1)
+        # Gluon takes the shape () for unknown, or else cannot initialise it.
+        value = np.atleast_1d(state._value)
         return self.params.get(
             name,
             shape=value.shape,
             dtype=state._dtype or "float32",
-            init=mx.init.Constant(value if value.ndim else value.item()),
-            differentiable=not is_buffer,
+            init=mx.init.Constant(value),
+            differentiable=not isinstance(state, Buffer),
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
         op = vars(self).get("op")
-        if op is not None and name in op._definition.signature.defaults:
+        if op is not None and (name == "op" or name in op._definition.signature.defaults):
             if name in self._reg_params and isinstance(value, numbers.Real):
                 # Graphs read a parameter as they run, so nothing has to be rebuilt.
                 parameter = self._reg_params[name]
-                parameter.set_data(parameter.list_data()[0].detach().zeros_like() + value)
+                parameter.set_data(mx.nd.full(parameter.shape, value, dtype=parameter.dtype))
                 return
-            self._before_change(name, value)
+            if not self._already_has(name, value):
+                self._drop_graphs(name)
+            if isinstance(value, Parameter):
+                self._adopt(name, value)
         elif op is not None and name == "_name":
             # Only `Block.load` sets this, as it gives a parent the graph from a file.
             _FROZEN.add(self)
         super().__setattr__(name, value)
 
-    def _before_change(self, name: str, value: Any) -> None:
-        if (
-            name in vars(self)
-            and type(value) is type(vars(self)[name])
-            and (value == vars(self)[name]) is True
-        ):
-            if not isinstance(value, Parameter):
-                return
+    def _already_has(self, name: str, value: Any) -> bool:
+        is_plain = isinstance(value, int | float | str | None)
+        return is_plain and name in vars(self) and repr(value) == repr(vars(self)[name])
+
+    def _drop_graphs(self, name: str) -> None:
         if self in _FROZEN:
             raise GradsmithError(
                 f"`{name}` of `{self.op.__name__}` cannot change: this layer is part of a Symbol, or of a "
@@ -90,11 +90,13 @@ class Layer(HybridBlock):  # type: ignore[misc]
             )
         for holder in _HOLDERS.pop(self, ()):
             holder._clear_cached_op()
-        if isinstance(value, Parameter):
-            # Gluon neither replaces a parameter nor collects one that was made elsewhere.
-            old = self._reg_params.pop(name, None)
-            self.params._params.pop(getattr(old, "name", None), None)
-            self.params._params[value.name] = value
+
+    def _adopt(self, name: str, parameter: Parameter) -> None:
+        """Gluon neither replaces a parameter nor collects one that was made elsewhere."""
+        old = self._reg_params.pop(name, None)
+        if old is not None:
+            self.params._params.pop(old.name, None)
+        self.params._params[parameter.name] = parameter
 
     def forward(self, x: Any, *args: Any) -> Any:
         # `load_parameters` takes the place of `initialize`, and knows nothing of these.
@@ -104,24 +106,23 @@ class Layer(HybridBlock):  # type: ignore[misc]
         return super().forward(x, *args)
 
     def hybrid_forward(self, F: Any, /, *args: Any, **parameters: Any) -> Any:
-        definition = self.op._definition
-        signature = definition.signature
-        bound = self._bound()
+        definition, bound = self.op._definition, self._bound()
         given = layers.call_inputs(definition, bound, args, {})
-        for name in (*bound, *signature.options):
-            given[name] = (
-                mx.autograd.is_training()
-                if name == layers.MODE and name not in bound
-                else parameters[name]
-                if name in parameters
-                else getattr(self, name)
-            )
+        for name in (*bound, *self._options()):
+            given[name] = self._tensor(name, parameters[name]) if name in parameters else getattr(self, name)
         axes = tuple((name, self._axis(name)) for name in bound if name in parameters)
-        follows_mode = F is mx.sym and layers.MODE in signature.options
         if F is mx.sym:
             self._note_graph()
-            given.update({layers.MODE: False} if follows_mode else {})
-        return calls.run(tensors.checked(definition, (), given, axes, follows_mode))
+        return calls.run_in_mode(definition, (), given, axes, is_symbolic=F is mx.sym)
+
+    def _options(self) -> list[str]:
+        return [name for name in self.op._definition.signature.options if name != layers.MODE]
+
+    def _tensor(self, name: str, tensor: Any) -> Any:
+        """An export does not record which parameters are fixed, so the graph has to keep a buffer so."""
+        if isinstance(tensor, mx.sym.Symbol) and not self._reg_params[name]._differentiable:
+            return mx.sym.stop_gradient(tensors.classic(tensor))
+        return tensor
 
     def _bound(self) -> list[str]:
         """The inputs that were bound at construction, or have been given a parameter since."""
@@ -136,6 +137,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
         if shape is not None and (len(shape) != 1 or shape[0] == 1):
             return None
         if axis is None and shape is not None:
+            # For its error, which a graph would give too late or not at all.
             layers.aligned_shape(self.op._definition, name, shape, axis, ())
         return axis
 
@@ -153,10 +155,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
         return {name: parameter for name, parameter in found.items() if parameter not in unsaved}
 
     def __repr__(self) -> str:
-        names = [
-            *self._bound(),
-            *(name for name in self.op._definition.signature.options if name != layers.MODE),
-        ]
+        names = (*self._bound(), *self._options())
         shown = [self.op.__name__, *(f"{name}={self._shown(name)}" for name in names)]
         return f"{type(self).__name__}({', '.join(shown)})"
 

@@ -6,7 +6,6 @@ import mxnet as mx
 
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.mxnet import calls, extension, tensors
 from gradsmith.frameworks.mxnet.form import CHANNELS
 from gradsmith.language.op import Op
@@ -46,10 +45,7 @@ def LeakyReLU(
     # The built-in's names ignore a `gamma` that they have no use for.
     inputs = (data,) if gamma is None or (second is None and isinstance(act_type, str)) else (data, gamma)
     axes = ((second, CHANNELS),) if second is not None and isinstance(gamma, tensors.TENSOR) else ()
-    has_mode = layers.MODE in signature.options
-    if has_mode:
-        options[layers.MODE] = not is_symbolic and mx.autograd.is_training()
-    return calls.run(tensors.checked(definition, inputs, options, axes, has_mode and is_symbolic))
+    return calls.run_in_mode(definition, inputs, options, axes, is_symbolic=is_symbolic)
 
 
 def _chosen(act_type: Any, slope: float, lower: float, upper: float) -> tuple[Op[...], dict[str, Any]]:

@@ -35,7 +35,7 @@ def obstacle(this: Call) -> str | None:
 
 def call(this: Call) -> Any:
     run = _Run(this)
-    with this.context:
+    with _on_device(this):
         values = run.operands()
         graph = this.program.graph
         noise = [draw for program in this.form.programs() for draw in run.noise(program, values)]
@@ -49,10 +49,10 @@ def call(this: Call) -> Any:
 def vjp(this: Call, dy: Any) -> tuple[Any, ...]:
     """For Symbols, only of a single tensor: nothing can be summed without shapes."""
     run, program = _Run(this), this.program
-    with this.context:
+    with _on_device(this):
         values = run.operands()
         values += run.noise(program, values)
-        shapes = [(1,) if isinstance(value, TENSOR) else () for value in values]
+        shapes: list[Shape] = [(1,) if isinstance(value, TENSOR) else () for value in values]
         if not this.is_symbolic:
             shapes = with_noise(program, this.form.shapes([array.shape for array in this.tensors]))
         usage = operands.usage(schedule.wanted(this.form), shapes, operands.result_shape(program, shapes))
@@ -81,6 +81,11 @@ def vjp(this: Call, dy: Any) -> tuple[Any, ...]:
             None if gradient is None else this.styled(run.F.cast(gradient, run.dtypes.of_gradient(dtype)))
             for gradient, dtype in zip(gradients, run.names, strict=False)
         )
+
+
+def _on_device(this: Call) -> Any:
+    """A copy, because a Context that is entered twice stays current for good in MXNet 1.9.1."""
+    return mx.Context(this.context)
 
 
 def _may_need_gradients(this: Call) -> bool:
@@ -120,7 +125,7 @@ class _Run:
             # The graph is right for this dtype only. With another, MXNet's error quotes this node's name.
             name = node_name(f"gradsmith_expected_{dtype}_so_cast_the_input_or_hybridize_again")
             if dtype != "bool":
-                tensor = mx.sym.broadcast_mul(tensor, mx.sym.cast(mx.sym.ones_like(tensor), dtype), name=name)
+                tensor = mx.sym.elemwise_mul(tensor, mx.sym.cast(mx.sym.ones_like(tensor), dtype), name=name)
         return tensor if dtype == self.dtypes.compute else self.F.cast(tensor, self.dtypes.compute)
 
     def noise(self, program: Program, values: Sequence[Any]) -> list[Any]:
@@ -145,7 +150,7 @@ class _Run:
         return prelude.constant(ones, self.dtypes.compute, float(dy))
 
     def evaluate(self, graph: Graph, values: Sequence[Any], moving: Sequence[int], dtype: str) -> list[Any]:
-        """The outputs in the whole shape, ready to be cast to `dtype`, with gradients for those at `moving`."""
+        """The outputs in the whole shape, ready to be cast to `dtype`. Inputs at `moving` get gradients."""
         F, compute = self.F, self.dtypes.compute
         moving = tuple(moving) if _may_need_gradients(self._call) else ()
         places = [at for at, value in enumerate(values) if isinstance(value, TENSOR)]

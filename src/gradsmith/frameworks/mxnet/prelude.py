@@ -17,7 +17,11 @@ def spread(F: Any, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
     for tensor in tensors[1:]:
         ones = F.broadcast_mul(ones, F.ones_like(tensor))
     ones = F.stop_gradient(ones)
-    return ones, [F.broadcast_mul(tensor, ones) if len(tensors) > 1 else tensor for tensor in tensors]
+    if len(tensors) == 1:
+        return ones, list(tensors)
+    # Adding -0 changes nothing. MXNet 1.9.1's product would leave the gradient unwritten for an empty result.
+    zeros = ones * -0.0
+    return ones, [F.broadcast_add(tensor, zeros) for tensor in tensors]
 
 
 def constant(ones: Any, dtype: str, value: float) -> Any:

@@ -43,7 +43,7 @@ class Call(NamedTuple):
 def dtype_name(array: Any) -> str:
     dtype = np.dtype(array.dtype)
     # MXNet's bfloat16 is a record with one field of that name.
-    return dtype.names[0] if dtype.names else dtype.name
+    return str(dtype.names[0] if dtype.names else dtype.name)
 
 
 def classic(tensor: Any) -> Any:
