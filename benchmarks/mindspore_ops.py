@@ -4,10 +4,10 @@ import argparse
 
 import mindspore as ms
 import numpy as np
-import timing
 from mindspore import Tensor, nn, ops
 
 import gradsmith as gs
+from benchmarks import timing
 
 # Under NumPy 2, loading this also gets MindSpore past its first operation on a Python scalar.
 Layer = gs.mindspore.Layer

@@ -159,8 +159,8 @@ class MindSporeModel(Model):
 
 # Compiling a graph takes a third of a second, so each compiled mode is paired with one path.
 BACKENDS = [
-    MindSpore("pynative", "kernels", random_ops=12, catalogue=False, sizes=(1, 7, 31, 33, 130, 8193)),
+    MindSpore("pynative", "kernels", random_ops=12, primitives=False, sizes=(1, 7, 31, 33, 130, 8193)),
     MindSpore("pynative", "portable", random_ops=24),
     MindSpore("graph", "portable", random_ops=6, catalogue=False),
-    MindSpore("jit", "kernels", random_ops=6, catalogue=False),
+    MindSpore("jit", "kernels", random_ops=6, catalogue=False, primitives=False),
 ]

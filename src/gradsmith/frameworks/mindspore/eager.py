@@ -113,7 +113,8 @@ class Launch:
             tensor = values[position]
             # A hook, or the `sens` of `GradOperation`, may have handed in anything.
             if tensor.shape != shape:
-                raise self._error(position, f"has the shape {tensor.shape}, where {shape} is due")
+                fault = f"has the shape {tensor.shape}, where {shape} is due"
+                raise self._error(position, fault, "Keep its shape in every hook, and in `sens`.")
             if position in compiled.expanded:
                 tensor = ops.broadcast_to(ops.cast(tensor, DTYPES[task.compute]), task.shape)
             elif tensor.dtype != dtype:
@@ -121,24 +122,16 @@ class Launch:
             if not tensor.is_contiguous():
                 tensor = tensor.contiguous()
             held.append(tensor)
-            arguments[position] = tensor.data_ptr() or self._late_address(position, tensor)
+            arguments[position] = tensor.data_ptr()
+            if not arguments[position]:
+                raise self._error(
+                    position, "has no memory", "Call its `init_data()`, or restore its storage."
+                )
         arguments += [output.data_ptr() for output in outputs]
         if compiled.kernel.call(compiled.geometry.address, 1, *arguments):
             raise MemoryError(f"no memory for the partial sums of `{task.graph.name}`")
         return outputs
 
-    def _late_address(self, position: int, tensor: Tensor) -> int:
-        """A tensor from an initializer has no memory until it is first used."""
-        if tensor.has_init:
-            tensor.init_data()
-        address: int = tensor.data_ptr()
-        if not address:
-            raise self._error(position, "has no memory")
-        return address
-
-    def _error(self, position: int, fault: str) -> GradsmithError:
+    def _error(self, position: int, fault: str, fix: str) -> GradsmithError:
         graph = self._task.graph
-        return GradsmithError(
-            f"`{graph.inputs[position].attr}` of `{graph.name}` {fault}.\n"
-            f"Hooks and `sens` must keep a tensor's shape, and its storage must last until backward."
-        )
+        return GradsmithError(f"`{graph.inputs[position].attr}` of `{graph.name}` {fault}.\n{fix}")

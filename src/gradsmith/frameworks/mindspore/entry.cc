@@ -8,7 +8,7 @@
 using Words = std::vector<int64_t>;
 using Kernel = int64_t (*)(int64_t geometry, int64_t threads, void **operands);
 
-// The first virtual functions of MindSpore's `AotExtra`, in their order. Its own header needs all of MindSpore's.
+// The first virtual functions of MindSpore's `AotExtra`, in order. Its header would pull in all the others.
 class Attributes {
    public:
     virtual ~Attributes() = default;
@@ -29,7 +29,8 @@ extern "C" {
 // Set by the process that loads this library. Addresses in a graph from another process mean nothing here.
 int64_t gradsmith_token;
 
-int gradsmith_run(int count, void **operands, int *ranks, int64_t **shapes, const char **dtypes, void *, void *) {
+int gradsmith_run(int count, void **operands, int *ranks, int64_t **shapes, const char **dtypes,
+                  void *, void *) {
     const auto *header = static_cast<const int64_t *>(operands[0]);
     if (header[TOKEN] != gradsmith_token) return 2;
     // A pass of MindSpore's compiler, such as mixed precision, may have changed an operand.

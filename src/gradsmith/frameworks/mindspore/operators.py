@@ -18,7 +18,6 @@ Sizes = tuple[Any, ...]
 
 _sum = ops.ReduceSum(keep_dims=True, skip_mode=True)
 _axes_at_run_time = DynamicBroadcastGradientArgs()
-_ones_like = ops.OnesLike()
 zeros_like = ops.ZerosLike()
 # `ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This one is exact.
 fmod = ops.TruncateMod()
@@ -75,8 +74,11 @@ UNMENDED = {"divide": ops.Div(), "exp": ops.exp, "tanh": ops.tanh, "expm1": ops.
 
 
 def spread(x: Tensor, like: Tensor) -> Tensor:
-    """`x` broadcast against `like`, in memory of its own."""
-    return x * _ones_like(ops.cast(like, x.dtype))
+    """`x` broadcast against `like`, in memory of its own.
+
+    It reads `like`, or the compiler would make a constant of it, and fail to cast that to bfloat16.
+    """
+    return ops.select(ops.cast(like, x.dtype) < x, x, x)
 
 
 def rounded(x: Tensor, dtype: Any) -> Tensor:
@@ -88,9 +90,7 @@ def rounded(x: Tensor, dtype: Any) -> Tensor:
 def _rounding(source: Any, target: Any) -> Callable[[Tensor, Any], Tensor]:
     if source == target:
         return _unchanged
-    if target in (ms.float32, ms.float64):
-        return _cast
-    return _cast_past_float32 if source == ms.float64 else _cast_at_run_time
+    return _cast_past_float32 if source == ms.float64 and target != ms.float32 else _cast
 
 
 def _unchanged(x: Tensor, target: Any) -> Tensor:
@@ -101,14 +101,9 @@ def _cast(x: Tensor, dtype: Any) -> Tensor:
     return ops.cast(x, dtype)
 
 
-def _cast_at_run_time(x: Tensor, dtype: Any) -> Tensor:
-    """The compiler would cast a constant through NumPy 2, for which it has no bfloat16."""
-    return ops.cast(ops.depend(x, x), dtype)
-
-
 def _cast_past_float32(x: Tensor, dtype: Any) -> Tensor:
     """A cast through float32 can land on a tie, and take its far side. Mirroring that finds the near one."""
-    first = ops.cast(_cast_at_run_time(x, dtype), x.dtype)
+    first = ops.cast(ops.cast(x, dtype), x.dtype)
     second = ops.cast(ops.cast(x + (x - first), dtype), x.dtype)
     return ops.cast(ops.select(ops.abs(x - second) < ops.abs(x - first), second, first), dtype)
 
