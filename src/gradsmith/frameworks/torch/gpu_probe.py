@@ -35,9 +35,10 @@ def mismatch(graph: Graph, signature: Signature, start: "Start", device: torch.d
     queued = Queued(start, grid, [_allocation(access, grid.size) for access in grid.outputs], device)
     is_exact = _is_exact(graph)
     random = np.random.default_rng(0)
-    # One NaN hides a whole sum, so the first round keeps to (0, 1), where most functions are finite.
-    for is_tame in (True, False):
-        values = [_operand(access, grid.size, random, is_tame, device) for access in grid.inputs]
+    # Most functions are finite in (0, 1). One NaN hides a whole sum, so sums get a round without edges.
+    has_sums = any(grid.partial_shape(access) for access in grid.outputs)
+    for data in ("positive", *["signed"] * has_sums, "edges"):
+        values = [_operand(access, grid.size, random, data, device) for access in grid.inputs]
         spread = [
             _spread(value, access, grid, device) for value, access in zip(values, grid.inputs, strict=True)
         ]
@@ -61,15 +62,15 @@ def _allocation(access: Access, size: int) -> Allocation:
 
 
 def _operand(
-    access: Access, size: int, random: np.random.Generator, is_tame: bool, device: torch.device
+    access: Access, size: int, random: np.random.Generator, data: str, device: torch.device
 ) -> Tensor | float:
     if access.kind is Kind.NUMBER:
         return random.uniform(0.1, 0.9)
     (length,), _, dtype = _allocation(access, size)
-    numbers: Any = random.uniform(0.1, 0.9, length) if is_tame else 2 * random.standard_normal(length)
+    numbers: Any = random.uniform(0.1, 0.9, length) if data == "positive" else 2 * random.standard_normal(length)
     if access.kind is Kind.BITS:
         numbers = random.integers(256, size=length)
-    elif access.kind is Kind.FULL and not is_tame:
+    elif access.kind is Kind.FULL and data == "edges":
         numbers[random.permutation(length)[: 4 * len(_EDGES)]] = 4 * _EDGES
     return torch.from_numpy(numbers).to(dtype).to(device)
 
