@@ -12,6 +12,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from gradsmith.compiler.source import Names
@@ -37,6 +38,8 @@ class LayerStyle(NamedTuple):
     method: str  # its header, with `{}` for the op's inputs
     # The call for an op with the option `training`, from `{op}` and `{arguments}`.
     in_mode: str = "{op}({arguments}, training=self.training)"
+    # The method's further parameter for such an op, where the framework passes the mode in.
+    mode_parameter: str = ""
     # What `__init__` passes to the base class. `**kwargs` is then one of its own parameters too.
     base_arguments: str = ""
     # Whether a compiled graph would keep an option's old value, so that assigning one has to be refused.
@@ -56,7 +59,7 @@ class Module:
         self._globals = {name for module in helpers for name in library.names_in(module)}
         self._taken = {self.name, *self.signature.defaults}
         self._exported = [self.name]
-        self._definitions: dict[str, str] = {}
+        self.definitions: dict[str, str] = {}
         self._by_body: dict[str, str] = {}
 
     def private(self, wish: str) -> str:
@@ -78,7 +81,7 @@ class Module:
         key = write("_")
         if key not in self._by_body:
             name = self._by_body[key] = self.private(f"{self.name}_{role}")
-            self._definitions[name] = write(name).rstrip()
+            self.definitions[name] = re.sub(r"(?m) +$", "", write(name)).rstrip()
         return self._by_body[key]
 
     def define_function(
@@ -117,28 +120,38 @@ class Module:
 
     def by_variant(self, body: Callable[[Variant], list[str]]) -> list[str]:
         """Statements that run the body for the options' values, or raise if the module lacks those."""
-        if not self._has_fixed_options():
-            return body(self.variants[0])
-        lines = []
-        for variant in self.variants:
-            tests = [test for name in variant.options if (test := self._test(name, variant))]
-            lines += block(f"if {' and '.join(tests)}", body(variant))
+        bodies = [body(variant) for variant in self.variants]
+        branches = [
+            block(
+                f"if {' and '.join(filter(None, (self._test(name, variant) for name in variant.options)))}",
+                own,
+            )
+            for variant, own in zip(self.variants, bodies, strict=True)
+        ]
+        if self._covers_every_value():
+            is_same = all(own == bodies[0] for own in bodies)
+            return bodies[0] if is_same else [*chain(*branches[:-1]), *bodies[-1]]
         held = "; ".join(
             ", ".join(
                 f"{name}={'a number' if value is NUMBER else repr(value)}"
                 for name, value in variant.options.items()
-                if self._values(name) != [NUMBER]
+                if self.values(name) != [NUMBER]
             )
             for variant in self.variants
         )
         message = (
             f"This module holds `{self.name}` only for {held}.\nFor another value, emit an op that sets it."
         )
-        return [*lines, "raise ValueError(", *(f"    {line!r}" for line in message.splitlines(True)), ")"]
+        return [
+            *chain(*branches),
+            "raise ValueError(",
+            *(f"    {line!r}" for line in message.splitlines(True)),
+            ")",
+        ]
 
     def layer(self, style: LayerStyle) -> str:
         """The class. Options are its attributes, and inputs the arguments of its call."""
-        follows_mode = MODE in self.signature.options and set(self._values(MODE)) == {False, True}
+        follows_mode = MODE in self.signature.options and set(self.values(MODE)) == {False, True}
         options = [name for name in self.signature.options if name != MODE or not follows_mode]
         attributes = {name: f"{name}_" if name in _ATTRIBUTES.split() else name for name in options}
         self.refuse_parameters({"self", "super"})
@@ -152,6 +165,8 @@ class Module:
             op=self.name, arguments=arguments
         )
         parameters = ", ".join(own + self._parameter(name).removeprefix(name) for name, own in given.items())
+        if follows_mode and style.mode_parameter:
+            parameters += f", {style.mode_parameter}"
         methods = [
             *self._attribute_methods(style, attributes),
             block(f"def {style.method.format(parameters)}", [f"return {call}"]),
@@ -173,10 +188,10 @@ class Module:
 
     def text(self, title: str, public: Sequence[str], setup: Sequence[str] = ()) -> str:
         """The whole module. `setup` holds statements to run once everything is defined."""
-        code = "\n".join([*public, *self._definitions.values(), *setup])
+        code = "\n".join([*public, *self.definitions.values(), *setup])
         found = library.excerpt(self._helpers, code)
         imports = "\n".join(sorted(found.imports, key=lambda line: (line.startswith("from"), line)))
-        private = "\n\n\n".join([*self._definitions.values(), *found.helpers, "\n".join(setup)]).strip()
+        private = "\n\n\n".join([*self.definitions.values(), *found.helpers, "\n".join(setup)]).strip()
         # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
         for name in sorted(library.globals_in(ast.parse(private)).intersection(self._exported)):
             if hasattr(builtins, name):
@@ -187,16 +202,18 @@ class Module:
         exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self._exported)) + "]"
         return "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", *public, private])) + "\n"
 
-    def _has_fixed_options(self) -> bool:
-        return any(self._values(name) != [NUMBER] for name in self.signature.options)
+    def _covers_every_value(self) -> bool:
+        """A helper refuses whatever is no number, so a run-time option needs no test."""
+        values = [self.values(name) for name in self.signature.options]
+        return all(NUMBER in own for own in values) and len(self.variants) == math.prod(map(len, values))
 
-    def _values(self, option: str) -> list[Any]:
+    def values(self, option: str) -> list[Any]:
         return list(dict.fromkeys(variant.options[option] for variant in self.variants))
 
     def _test(self, option: str, variant: Variant) -> str:
         value = variant.options[option]
         if value is NUMBER:
-            others = [other for other in self._values(option) if other is not NUMBER]
+            others = [other for other in self.values(option) if other is not NUMBER]
             return " and ".join(_comparison(option, other, "is not", "!=") for other in others)
         return _comparison(option, value, "is", "==")
 
@@ -224,6 +241,8 @@ class Module:
             f"super().__init__({style.base_arguments.replace('**kwargs', rest)})",
             *(f"self.{own} = {name}" for name, own in attributes.items()),
         ]
+        if not attributes and not style.base_arguments:
+            return []
         methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
         if style.is_frozen and attributes:
             message = (

@@ -32,13 +32,13 @@ def saved(program: Program) -> tuple[int, ...]:
     return tuple(position for position, node in enumerate(program.graph.inputs) if backward.reads(node))
 
 
-def forward(module: Module, graph: Graph, spelling: Spelling) -> str:
+def forward(module: Module, graph: Graph, spelling: Spelling, role: str = "forward") -> str:
     """Defines `forward(*given, *operands)`, which returns the graph's outputs, not broadcast."""
     names = spelling.names(module)
     parameters = [names.fresh(node.attr) for node in graph.inputs]
     statements, results = source.listing(spelling.prepare(graph), spelling.dialect, parameters, names)
     body = [*statements, f"return {', '.join(results)}"]
-    return module.define_function("forward", [*spelling.given, *parameters], body)
+    return module.define_function(role, [*spelling.given, *parameters], body)
 
 
 def backward(module: Module, program: Program, spelling: Spelling) -> str:

@@ -1,0 +1,53 @@
+"""`gradsmith port`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gradsmith.cli import targets
+from gradsmith.errors import GradsmithError
+from gradsmith.language.op import Op
+from gradsmith.tools import files
+from gradsmith.tools.port.emit import TARGETS, check_target, emit
+
+
+def command(
+    target: Annotated[str, typer.Argument(help="The op, as file.py:name or package.module:name.")],
+    to: Annotated[str, typer.Option(metavar="TARGET", help=f"One of {', '.join(TARGETS)}.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write this file, in place of standard output.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")] = False,
+) -> None:
+    """Write a gradsmith op, or a hand-written PyTorch op, as a standalone module for another framework."""
+    check_target(to)
+    if output is not None:
+        output = files.as_path(output, "`--output`")
+        _check_free(output, force)
+    subject = targets.load(target)
+    with targets.printing_to_stderr():
+        source = emit(_as_op(subject), to)
+    if output is None:
+        # As bytes, because Python reads source as UTF-8 whatever the terminal's encoding.
+        typer.echo(source.encode(), nl=False)
+        return
+    # Again, since lifting takes a while.
+    _check_free(output, force)
+    files.write_text(output, source)
+
+
+def _as_op(subject: Any) -> Op[...]:
+    if isinstance(subject, Op):
+        return subject
+    from gradsmith.tools.port.lift import lift
+
+    return lift(subject)
+
+
+def _check_free(path: Path, force: bool) -> None:
+    if not force and os.path.lexists(path):
+        raise GradsmithError(
+            f"`{path}` already exists.\nName another file, or pass `--force` to overwrite it."
+        )

@@ -1,0 +1,102 @@
+"""The helpers of a module emitted for TensorFlow. gradsmith copies them as text, and never imports this."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from gradsmith.frameworks.tensorflow.general import dense
+from gradsmith.frameworks.tensorflow.portable import (
+    Tensor,
+    _Eager,
+    _Grappler,
+    _Xla,
+    compiles_with_xla,
+    rounded,
+)
+from gradsmith.frameworks.tensorflow.shapes import Shape, broadcast, shape_of, spread, summed
+
+
+class Operands:
+    """A call's inputs and options as tensors and floats, and the dtypes of its arithmetic and its result."""
+
+    def __init__(self, inputs: list[Any], options: dict[str, Any]):
+        self.values = [_tensor_or_float(value) for value in inputs]
+        tensors = {i: value for i, value in enumerate(self.values) if not isinstance(value, float)}
+        self.moving = [position for position, tensor in tensors.items() if tensor.dtype.is_floating]
+        floats = [tensors[position].dtype.name for position in self.moving]
+        self.compute = "float64" if "float64" in floats else "float32"
+        self.result = floats[0] if floats else "float32"
+        for name, given in options.items():
+            value = _tensor_or_float(given)
+            if not isinstance(value, float) and (
+                value.shape.rank
+                or getattr(given, "trainable", False)
+                or record.should_record_backprop([value])
+            ):
+                raise ValueError(f"Option `{name}` must be a scalar that needs no gradient.")
+            self.values.append(value)
+
+
+def _tensor_or_float(value: Any) -> Tensor:
+    if isinstance(value, numbers.Real):
+        return float(value)
+    # A variable is read once, so backward sees the value that forward saw.
+    tensor = tf.convert_to_tensor(value) if hasattr(value, "dtype") else None
+    if tensor is None or tensor.dtype.is_complex:
+        raise TypeError(f"Expected a real tensor or a number, and got {value!r}.")
+    return tensor
+
+
+def draw(operands: Operands, likes: Sequence[Sequence[int]]) -> None:
+    """Adds uniform noise for each of `likes`, in the shape of the operands at those positions."""
+    for like in likes:
+        shape = broadcast([shape_of(operands.values[position]) for position in like])
+        operands.values.append(tf.random.uniform(shape.sizes(), dtype=operands.compute))
+
+
+def run(
+    operands: Operands, forward: Callable[..., Tensor], backward: Callable[..., Any], saved: Sequence[int]
+) -> Tensor:
+    """`forward` of the operands, with `backward` as its gradient, which reads the operands at `saved`."""
+    values, moving, compute = operands.values, operands.moving, operands.compute
+    shapes = [shape_of(value) for value in values]
+    kept, dtypes = [values[position] for position in saved], [values[position].dtype for position in moving]
+    # As forward finds it: the backward of a compiled function is traced outside it, and compiled too.
+    in_graph = _Xla if compiles_with_xla() else _Grappler
+
+    def evaluate(formula: Any, given: Sequence[Tensor], *first: Any) -> Any:
+        """A graph compiler would regroup arithmetic, and cannot see through `fence` and `divisor`."""
+        mode = (_Eager if tf.executing_eagerly() else in_graph)(compute)
+        # Or a tape would record, and keep, every intermediate.
+        stopped = [mode.operand(x if isinstance(x, float) else tf.stop_gradient(x)) for x in given]
+        return formula(mode.number, mode.fence, mode.divisor, *first, *stopped)
+
+    def gradients(dy: Tensor) -> list[Tensor]:
+        given = [dense(dy), *kept]
+        found = evaluate(backward, given, shapes)
+        pairs = zip((found[position] for position in moving), dtypes, strict=True)
+        return [None if dx is None else _first_order(rounded(dx, dtype), given) for dx, dtype in pairs]
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def function(*tensors: Tensor) -> Any:
+        return spread(rounded(evaluate(forward, values), operands.result), broadcast(shapes)), gradients
+
+    return function(*(values[position] for position in moving))
+
+
+def _first_order(gradient: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """`gradient`, which raises if it is differentiated by any of `sources`."""
+
+    def refuse(dy: Tensor) -> NoReturn:
+        raise NotImplementedError("This op has first-order gradients only.")
+
+    tensors = [source for source in sources if not isinstance(source, float)]
+    return tf.custom_gradient(lambda *tensors: (tf.identity(gradient), refuse))(*tensors)
+
+
+def sum_to(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:
+    """`term`, in the shape of `like`, summed to the shape that `shapes` broadcast to."""
+    return summed(spread(term, shape_of(like)), broadcast(shapes))
