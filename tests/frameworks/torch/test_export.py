@@ -60,7 +60,8 @@ RECORDERS = {
     "export": exported,
     "strict export": lambda model, x: exported(model, x, strict=True),
     "jit.trace": traced,
-    "make_fx": lambda model, x: make_fx(model)(x),
+    # Without a table, torch 2.14 removes every `detach`.
+    "make_fx": lambda model, x: make_fx(model, decomposition_table={})(x),
 }
 recorders = pytest.mark.parametrize("recorder", RECORDERS)
 
@@ -135,9 +136,13 @@ def test_an_exported_program_can_be_saved_and_trained_again():
     MASK.check_step(torch.export.load(io.BytesIO(file.getvalue())).module())
 
 
-def test_decomposing_never_leaves_a_wrong_gradient():
-    x = data().requires_grad_()
-    y = torch.export.export(Calling(round_ste), (data(),)).run_decompositions().module()(x)
+@pytest.mark.parametrize("recorder", ["export", "make_fx"])
+def test_decomposing_never_leaves_a_wrong_gradient(recorder):
+    x, model = data().requires_grad_(), Calling(round_ste)
+    if recorder == "export":
+        y = torch.export.export(model, (data(),)).run_decompositions().module()(x)
+    else:
+        y = make_fx(model)(data())(x)
     assert_close(y, x.round())
     (dx,) = torch.autograd.grad(y.sum(), x)
     assert (dx.isnan() | (dx == 1)).all()

@@ -1,6 +1,6 @@
 """`gs.torch.Layer`."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -76,13 +76,13 @@ class Layer(nn.Module):
         """Like a built-in, a layer stays whole in `torch.fx`, so its options and mode can still change."""
         return type(self).forward is Layer.forward and getattr(tracer, "root", self) is not self
 
-    def _as_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _as_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         path = tracer.path_of_module(self)
         if self._forward_pre_hooks or self._forward_hooks:
             # The tracer has recorded these hooks, so a call of the module would run them twice.
             module = tracer.create_proxy("get_attr", path, (), {})
-            return tracer.create_proxy("call_method", "forward", (module, *args), kwargs)
-        return tracer.create_proxy("call_module", path, args, kwargs)
+            return cast(Tensor, tracer.create_proxy("call_method", "forward", (module, *args), kwargs))
+        return cast(Tensor, tracer.create_proxy("call_module", path, args, kwargs))
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise GradsmithError(
