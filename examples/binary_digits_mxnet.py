@@ -6,7 +6,7 @@ from mxnet import autograd, gluon
 
 import gradsmith as gs
 
-BATCH, EPOCHS, RATE = 64, 20, 3e-3
+BATCH, EPOCHS, RATE = 64, 30, 3e-3
 
 
 @gs.op
@@ -48,7 +48,7 @@ def main():
     images, labels, held_images, held_labels = digits.load()
     net, loss = make_net(), gluon.loss.SoftmaxCrossEntropyLoss(sparse_label=False)
     batches = digits.batches(len(images), BATCH, EPOCHS)
-    schedule = mx.lr_scheduler.CosineScheduler(len(batches), RATE)
+    schedule = mx.lr_scheduler.CosineScheduler(len(batches), RATE, warmup_steps=len(batches) * 3 // 10)
     trainer = gluon.Trainer(net.collect_params(), "adam", {"learning_rate": RATE, "lr_scheduler": schedule})
     for batch in batches:
         smoothed = mx.nd.one_hot(mx.nd.array(labels[batch]), 10, on_value=0.91, off_value=0.01)
