@@ -4,14 +4,20 @@ import pytest
 import torch
 
 import gradsmith as gs
-from tests.frameworks.torch import test_gpu_launch
+from tests.frameworks.torch import test_gpu_emitting, test_gpu_launch
 from tests.frameworks.torch.test_kernels import check_prelu, fresh_prelu, integers
-from tests.kernels.gpu.watching import watching
+from tests.kernels.gpu.watching import require_gpu, watching
+
+require_gpu()
 
 
 class TestLaunch(test_gpu_launch.TestLaunch):
     device = "cuda"
     watching = staticmethod(watching)
+
+
+class TestEmitted(test_gpu_emitting.TestEmitted):
+    device = "cuda"
 
 
 def training_step(op, x, weight, gain):
@@ -107,7 +113,7 @@ def test_config_reaches_the_thread_that_runs_backward():
 
 
 def test_more_than_two_billion_elements():
-    """It takes 13 GB."""
+    """It takes 14 GB."""
     x = torch.full((2, 2**30 + 16), 2.0, dtype=torch.float16, device="cuda")
     x[1, -3:] = -0.5
     weight = torch.tensor([[1.0], [4.0]], device="cuda", requires_grad=True)

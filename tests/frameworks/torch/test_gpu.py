@@ -92,7 +92,7 @@ def test_a_compile_failure_warns_once_for_all_ops(log, monkeypatch):
     op = fresh_prelu()
     with one_warning("portable path.*RuntimeError: Failed to find C compiler"):
         list(map(train, (op, fresh_prelu())))
-    assert "portable, because Triton failed" in op.explain(integers(3), 0.5)
+    assert "portable, because Triton failed" in op.explain(integers(3, 40), integers(3, 1))
 
 
 @pytest.mark.parametrize("problem", ["cannot be used here", "3.5.1 is older than 3.6"])

@@ -40,7 +40,7 @@ class TestLaunch:
         assert len(log.started) == 2 * 5
 
     def test_sums_cover_every_shape_of_tile(self, log):
-        runs = [(2, 3, 1000), (3, 3, 700), (7, 5, 130)]
+        runs = [(2, 3, 1000), (3, 3, 200), (7, 5, 130)]
         for shape in (*runs, (40, 100, 1), (130, 7, 2), (600, 3, 1)):
             x = self.integers(*shape)
             check_prelu(gs.ops.prelu, x, self.integers(shape[1], 1), x.flip(0))

@@ -96,7 +96,7 @@ def test_that_check_fails_with_other_options(monkeypatch):
 
 def test_zeros_keep_their_sign():
     code = forward(lambda x: gs.where(x > 1, -0.0, -x), ones()).asm["llir"]
-    assert "float -0.0" in code
+    assert re.search(r"select i1 %\d+, (float -0\.0|i32 -2147483648)", code)
     assert "fsub" not in code
 
 

@@ -71,7 +71,7 @@ def watching(*, may_go_portable=False):
         patch.setattr(Kernel, "load", logged_load)
         patch.setattr(gpu_probe, "mismatch", probe)
         patch.setattr(portable, "evaluate", evaluate_in_probe)
-        patch.setattr(launch, "Launch", lambda *arguments: pytest.fail("an op took a CPU kernel"))
+        patch.setattr(launch, "step", lambda *arguments: pytest.fail("an op took a CPU kernel"))
         patch.setattr(gpu, "_warned", set())
         _open_logs.append(log)
         try:

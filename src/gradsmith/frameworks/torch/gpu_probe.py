@@ -67,7 +67,9 @@ def _operand(
     if access.kind is Kind.NUMBER:
         return random.uniform(0.1, 0.9)
     (length,), _, dtype = _allocation(access, size)
-    numbers: Any = random.uniform(0.1, 0.9, length) if data == "positive" else 2 * random.standard_normal(length)
+    numbers: Any = (
+        random.uniform(0.1, 0.9, length) if data == "positive" else 2 * random.standard_normal(length)
+    )
     if access.kind is Kind.BITS:
         numbers = random.integers(256, size=length)
     elif access.kind is Kind.FULL and data == "edges":

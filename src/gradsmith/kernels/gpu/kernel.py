@@ -34,6 +34,9 @@ _TYPES = {
     "int64": "i64",
 }
 
+# Triton unloads a binary when it is freed, and a CUDA graph may replay it after its op has gone.
+_LOADED: list[Any] = []
+
 
 class Kernel:
     def __init__(self, graph: Graph, signature: Signature):
@@ -54,6 +57,7 @@ class Kernel:
     def load(self) -> Start:
         """For the current device, which must also be current whenever the kernel starts."""
         compiled = self.compile(triton.runtime.driver.active.get_current_target().arch)
+        _LOADED.append(compiled)
         return lambda programs: compiled[programs, 1, 1]
 
 

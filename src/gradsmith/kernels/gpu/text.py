@@ -1,6 +1,5 @@
 """A graph as the source of a Triton kernel."""
 
-import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,14 +68,10 @@ def write(graph: Graph, signature: Signature) -> Text:
     name = fresh(names, f"{graph.name}_kernel")
     body = _Body(graph, signature, names)
     lines = [f"FLOAT: tl.constexpr = tl.{signature.compute}", *body.lines]
-    kernel = function(name, [parameter.name for parameter in body.parameters], lines)
+    header = f"def {name}({', '.join(parameter.name for parameter in body.parameters)}):"
+    kernel = "@triton.jit\n" + "\n    ".join([header, *lines]) + "\n"
     helpers = [NARROWED] if body.narrows else []
     return Text("\n".join([IMPORTS, *helpers, f"\n{kernel}"]), name, body.parameters)
-
-
-def function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
-    body = textwrap.indent("\n".join(lines), "    ")
-    return f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}\n"
 
 
 def listing(graph: Graph, parameters: Sequence[str], names: source.Names) -> source.Listing:
