@@ -21,25 +21,37 @@ def _(dy, x, *, clip):
     return gs.where(abs(x) <= clip, dy, 0)
 
 
-class BinaryBlock(nn.Cell):
-    """A convolution with binary weights, batch normalisation, and a binary activation."""
+def patches(size, stride):
+    """A matrix that picks the 3x3 patches of a flattened square image, with zeros beyond its edges."""
+    pixels = np.pad(np.arange(size * size).reshape(size, size), 1, constant_values=-1)
+    windows = np.lib.stride_tricks.sliding_window_view(pixels, (3, 3))[::stride, ::stride]
+    return ms.Tensor((windows.reshape(-1, 1) == np.arange(size * size)).astype(np.float32))
 
-    def __init__(self, inputs, outputs, stride):
+
+class BinaryBlock(nn.Cell):
+    """A convolution with binary weights, batch normalisation, and a binary activation.
+
+    Data is (batch, pixels, channels). The convolution is two matrix products, because the gradient of
+    `ops.Conv2D` in MindSpore 2.10 is very slow on the CPU.
+    """
+
+    def __init__(self, inputs, outputs, size, stride):
         super().__init__()
-        start = np.random.uniform(-0.1, 0.1, (outputs, inputs, 3, 3))
-        self.weight = ms.Parameter(ms.Tensor(start, ms.float32))
-        self.convolve = ops.Conv2D(outputs, 3, pad_mode="pad", pad=1, stride=stride)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.patches = patches(size, stride)
+        self.weight = ms.Parameter(ms.Tensor(np.random.uniform(-0.1, 0.1, (9 * inputs, outputs)), ms.float32))
+        self.norm = nn.BatchNorm1d(outputs)
         self.activation = gs.mindspore.Layer(sign)
 
     def construct(self, x):
-        return self.activation(self.norm(self.convolve(x, sign(self.weight))))
+        rows = ops.matmul(self.patches, x).reshape(-1, self.weight.shape[0])
+        y = self.activation(self.norm(ops.matmul(rows, sign(self.weight))))
+        return y.reshape(x.shape[0], -1, y.shape[1])
 
 
 def make_net():
     """As is usual in binary nets, the classifier at the end keeps real weights."""
     ms.set_seed(0)
-    blocks = [BinaryBlock(*sizes) for sizes in ((1, 64, 1), (64, 64, 2), (64, 64, 1))]
+    blocks = [BinaryBlock(*sizes) for sizes in ((1, 64, 8, 1), (64, 64, 8, 2), (64, 64, 4, 1))]
     return nn.SequentialCell([*blocks, nn.Flatten(), nn.Dense(64 * 4 * 4, 10)])
 
 
@@ -69,6 +81,7 @@ def train(images, labels):
 
 def main():
     images, labels, held_images, held_labels = digits.load()
+    images, held_images = images.reshape(-1, 64, 1), held_images.reshape(-1, 64, 1)
     print(sign.explain(ms.Tensor(images[:BATCH])), end="\n\n")
     net = train(images, labels)
     right = (net(ms.Tensor(held_images)).asnumpy().argmax(1) == held_labels).sum()

@@ -86,7 +86,7 @@ def _library() -> Path | None:
     try:
         library = scratch.folder() / f"entry-{os.getpid()}.so"
         compiler = shlex.split(os.environ.get("CXX") or "g++")
-        arguments = [*_FLAGS, Path(__file__).with_name("entry.cc"), "-o", library]
+        arguments = [*_FLAGS, str(Path(__file__).with_name("entry.cc")), "-o", str(library)]
         subprocess.run([*compiler, *arguments], check=True, capture_output=True)
         ctypes.c_int64.in_dll(ctypes.CDLL(str(library)), "gradsmith_token").value = _TOKEN
     except (OSError, ValueError, subprocess.CalledProcessError):

@@ -33,7 +33,7 @@ def _constant(text: str, dtype: Any) -> Tensor:
         return Tensor(np.array(float(text), str(dtype).lower()))
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def number(text: str, dtype: Any) -> Tensor:
     """From text, because graph mode rounds a Python float to float32."""
     return _constant(text, dtype)
@@ -86,7 +86,7 @@ def rounded(x: Tensor, dtype: Any) -> Tensor:
     return _rounding(x.dtype, dtype)(x, dtype)
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _rounding(source: Any, target: Any) -> Callable[[Tensor, Any], Tensor]:
     if source == target:
         return _unchanged
@@ -113,7 +113,7 @@ def sum_to(x: Tensor, shape: Sizes) -> Tensor:
     return _summation(x.shape, shape)(x, shape)
 
 
-@ms.constexpr(check=False)
+@ms.constexpr(check=False)  # type: ignore[untyped-decorator]
 def _summation(source: Sizes, target: Sizes) -> Callable[[Tensor, Sizes], Tensor]:
     if None in (*source, *target):
         return _dynamic_sum
@@ -137,13 +137,13 @@ def _sum_over(x: Tensor, axes: Any, shape: Sizes) -> Tensor:
     return ops.cast(ops.reshape(_sum(ops.cast(x, _accumulator(x.dtype)), axes), shape), x.dtype)
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _axes(source: Sizes, target: Sizes) -> tuple[int, ...]:
     padded = (1,) * (len(source) - len(target)) + target
     return tuple(axis for axis, size in enumerate(padded) if size == 1)
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _accumulator(dtype: Any) -> Any:
     """On the CPU, a sum along an outer axis adds one by one, which is 1% off at a million float32 terms."""
     return ms.float64 if on_cpu() else dtype

@@ -45,7 +45,7 @@ def _stage_maker(route: Route) -> Callable[[int], Any]:
     def stage(index: int) -> nn.Cell:
         return _stage_cell(list(route.stages.values())[index])
 
-    maker = ms.constexpr(stage, reuse_result=False)
+    maker: Callable[[int], Any] = ms.constexpr(stage, reuse_result=False)
     return maker
 
 
@@ -56,7 +56,7 @@ def _stage_cell(task: Task) -> nn.Cell:
     return task.cache["cell"]
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _refuse() -> None:
     raise GradsmithError(
         "This takes a second derivative in PyNative mode of an op inside an `ms.jit` function, for which "
