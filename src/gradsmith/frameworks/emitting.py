@@ -4,7 +4,6 @@ Each target has a function `module_source(definition) -> str`, which imports no 
 `Module`, defines a private function for each variant, and asks for the text.
 """
 
-import ast
 import builtins
 import inspect
 import keyword
@@ -188,12 +187,13 @@ class Module:
 
     def text(self, title: str, public: Sequence[str], setup: Sequence[str] = ()) -> str:
         """The whole module. `setup` holds statements to run once everything is defined."""
-        code = "\n".join([*public, *self.definitions.values(), *setup])
-        found = library.excerpt(self._helpers, code)
+        needed = library.globals_in("\n".join([*self.definitions.values(), *setup]))
+        needed |= library.globals_in("\n".join(public)).difference(self._exported)
+        found = library.excerpt(self._helpers, needed)
         imports = "\n".join(sorted(found.imports, key=lambda line: (line.startswith("from"), line)))
         private = "\n\n\n".join([*self.definitions.values(), *found.helpers, "\n".join(setup)]).strip()
         # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
-        for name in sorted(library.globals_in(ast.parse(private)).intersection(self._exported)):
+        for name in sorted(library.globals_in(private).intersection(self._exported)):
             if hasattr(builtins, name):
                 imports += f"\nfrom builtins import {name}"
             new = self.private(f"{name}_helper")

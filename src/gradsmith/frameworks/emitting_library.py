@@ -28,8 +28,8 @@ def names_in(module: str) -> Iterable[str]:
     return _statements(module).keys()
 
 
-def excerpt(modules: Sequence[str], code: str) -> Excerpt:
-    """What `code` needs from the modules, where the first one that has a name provides it."""
+def excerpt(modules: Sequence[str], names: Iterable[str]) -> Excerpt:
+    """The code for those of `names` that the modules have. The first module that has one provides it."""
     result = Excerpt()
     taken: dict[str, str] = {}
 
@@ -49,14 +49,15 @@ def excerpt(modules: Sequence[str], code: str) -> Excerpt:
         if statement.text not in texts:
             texts.append(statement.text)
 
-    for name in sorted(globals_in(ast.parse(code))):
-        take(next((module for module in modules if name in _statements(module)), modules[0]), name)
+    for name in sorted(names):
+        for module in [module for module in modules if name in _statements(module)][:1]:
+            take(module, name)
     return result
 
 
-def globals_in(module: ast.Module) -> frozenset[str]:
-    """The global and built-in names that the module reads."""
-    return frozenset(node.id for statement in module.body for node in _global_uses(statement))
+def globals_in(code: str) -> frozenset[str]:
+    """The global and built-in names that the code uses."""
+    return frozenset(node.id for statement in ast.parse(code).body for node in _global_uses(statement))
 
 
 def renamed(code: str, old: str, new: str) -> str:

@@ -57,7 +57,7 @@ def _runner(module: Module, setup: list[str], variant: Variant) -> str:
             f"{name} = ops.cast(ops.rand({cells.shape_of([given[position] for position in like])}), compute)"
             for name, like in zip(given[count:], program.noise, strict=True)
         ),
-        f"return rounded({rule}({', '.join(given)})[0], result)",
+        f"return rounded({rule}({', '.join(given)}), result)",
     ]
     runner = module.define_function("", given[:count], body)
     if program.noise:
@@ -79,7 +79,7 @@ def _cell(module: Module, program: Program) -> str:
     name, given = formula("forward", program.graph, frozenset())
     body = [
         f"dtype = dtypes_for({', '.join(f'{one}.dtype' for one in given)})[0]",
-        f"return {name}(dtype, dtype, {', '.join(given)})",
+        f"return {name}(dtype, dtype, {', '.join(given)})[0]",
     ]
     value = module.define_function("value", given, body)
     stages = []
@@ -92,6 +92,10 @@ def _cell(module: Module, program: Program) -> str:
             f"return {cells.as_tuple(parts)}",
         ]
         stages.append(module.define_function("gradients", given, body) + "({})")
-    return module.define(
-        "cell", lambda name: cells.cell_source(name, program.graph, backward, value + "({})", stages)
-    )
+
+    def write(name: str) -> str:
+        # In PyNative, MindSpore 2.10 hands `bprop` a tuple of one gradient unpacked, so return no tuple.
+        text = cells.cell_source(name, program.graph, backward, value + "({})", stages)
+        return text.replace("dout[0]", "dout")
+
+    return module.define("cell", write)

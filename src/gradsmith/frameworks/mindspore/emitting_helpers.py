@@ -37,9 +37,15 @@ def as_input(value: Any, compute: Any) -> Tensor:
 def as_option(value: Any, compute: Any) -> Tensor:
     if not isinstance(value, Tensor):
         return _scalar(value, compute)
-    if value.ndim > 0 or (isinstance(value, ms.Parameter) and value.requires_grad):
+    if value.ndim > 0 or (isinstance(value, ms.Parameter) and _is_learned(value)):
         raise ValueError("An option must be a scalar that needs no gradient.")
     return ops.cast(value, compute)
+
+
+@ms.constexpr(reuse_result=False, check=False)
+def _is_learned(parameter: Any) -> bool:
+    """A graph does not tell."""
+    return bool(getattr(parameter, "requires_grad", False))
 
 
 @ms.constexpr(reuse_result=False)

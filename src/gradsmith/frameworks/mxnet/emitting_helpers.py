@@ -90,23 +90,19 @@ def _narrowed(F: Any, value: Any, compute: str, result: str) -> Any:
 
 
 def run_custom(operands: Operands, kind: str) -> Any:
-    """The CustomOp that is registered as `kind`, on the operands."""
+    """The CustomOp that is registered as `kind`, on the operands.
+
+    In MXNet 1.9.1 a CustomOp gives wrong results if an operand or `dy` reaches it in the MKLDNN layout of a
+    convolution. An operator that can work in place, such as `* 1`, keeps that layout. `stack`, and the
+    backward of `split`, cannot: they copy. Their leading axis of length 1 does not change what broadcasts.
+    """
     F, compute = operands.F, operands.compute
     tensors = [
         constant(operands.one(), compute, value) if isinstance(value, float) else value
         for value in operands.values
     ]
-    value = F.Custom(*(_own_copy(F, tensor) for tensor in tensors), op_type=kind, result=operands.result)
-    return F.cast(_own_copy(F, value), operands.result)
-
-
-def _own_copy(F: Any, tensor: Any) -> Any:
-    """A copy in plain layout, in forward and in backward.
-
-    In MXNet 1.9.1 a CustomOp gives wrong results if a tensor or a gradient reaches it in the MKLDNN layout of
-    a convolution. An operator that can work in place, such as `* 1`, keeps that layout. These two cannot.
-    """
-    return F.split(F.stack(tensor), num_outputs=1, axis=0, squeeze_axis=True)
+    value = F.Custom(*(F.stack(tensor) for tensor in tensors), op_type=kind, result=operands.result)
+    return F.cast(F.split(value, num_outputs=1, axis=0, squeeze_axis=True), operands.result)
 
 
 def register(

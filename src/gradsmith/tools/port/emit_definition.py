@@ -20,6 +20,21 @@ _TEMPLATES = {
     "stop_gradient": "gs.stop_gradient(a)",
     "surrogate": "gs.surrogate(a, b)",
 }
+# Primitives that the language has no word for. `gs.lift` gives `fmod`.
+_WRITTEN_OUT = {
+    "spread": """@gs.op
+def {0}(value, like):
+    return value""",
+    "fmod": """@gs.op
+def {0}(a, b):
+    size = abs(a) % abs(b)
+    return gs.where((a < 0) | (1 / a < 0), -size, size)
+
+
+@{0}.grad
+def _(dy, a, b):
+    return dy, dy * gs.round(({0}(a, b) - a) / b)""",
+}
 # A longer expression gets a variable of its own.
 _WIDTH = 45
 _MOST_OPS = 200
@@ -146,8 +161,8 @@ class _Writer:
         given = [f"({known[arg]})" for arg in _arguments(node)]
         if node.op == "call":
             return self._call(node.attr, given)
-        if node.op == "spread":
-            name = self._module.define_function("spread", ["value", "like"], ["return value"], "gs.op")
+        if node.op in _WRITTEN_OUT:
+            name = self._module.define(node.op, _WRITTEN_OUT[node.op].format)
             return f"{name}({', '.join(given)})"
         template = _TEMPLATES[node.op]
         if not template.startswith("gs.") and all(map(_folded, node.args)):
