@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 # The largest magnitude that rounds to zero: half the smallest denormal.
 ROUNDS_TO_ZERO = {"float16": 2.0**-25, "bfloat16": 2.0**-134, "float32": 2.0**-150, "float64": 0.0}
+LARGEST_LOST = max(ROUNDS_TO_ZERO.values())
 
 
 class Dtypes(NamedTuple):

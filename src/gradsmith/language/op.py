@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
@@ -91,6 +91,12 @@ class Op(Generic[Parameters]):
     def __code__(self) -> Any:
         """`ms.grad(op)` in MindSpore 2.10 reads it."""
         return self._definition.function.__code__
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise GradsmithError(
+            f"`torch.jit.script` cannot compile `{self.__name__}`: TorchScript has no custom gradients.\n"
+            f"Use `torch.compile`, `torch.export` or `torch.jit.trace`."
+        )
 
     def __repr__(self) -> str:
         return f"<gradsmith op {self.__name__}({self._definition.signature})>"

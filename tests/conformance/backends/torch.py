@@ -17,7 +17,7 @@ def only(path):
         pytest.fail(f"an op left the {path} path")
 
     with pytest.MonkeyPatch.context() as patch, gs.config(kernels=path == "kernels"):
-        patch.setattr(*((portable, "evaluate") if path == "kernels" else (launch, "Launch")), forbidden)
+        patch.setattr(*((portable, "evaluate") if path == "kernels" else (launch, "step")), forbidden)
         yield
 
 

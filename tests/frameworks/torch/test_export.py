@@ -230,9 +230,10 @@ def test_symbolic_trace_of_vjp():
     assert_close(fx.symbolic_trace(Calling(lambda x: wave.vjp(2, x)[0]))(x), 2 * x.sin())
 
 
-def test_jit_script_is_refused():
+@pytest.mark.parametrize("subject", [nn.Sequential(MASK.layer()), gs.ops.sign_ste])
+def test_jit_script_is_refused(subject):
     with pytest.raises(gs.GradsmithError, match=r"(?s)`torch.jit.script`.*`sign_ste`.*torch.jit.trace"):
-        torch.jit.script(nn.Sequential(MASK.layer()))
+        torch.jit.script(subject)
 
 
 @gs.op

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import launch, threads
+from gradsmith.frameworks.torch import buffers, launch, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only
@@ -54,7 +54,7 @@ def compiled(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_usual_layouts_need_no_copy_and_no_separate_sum(dtype, layout, monkeypatch):
-    monkeypatch.setattr(launch, "_fixed", lambda *args: pytest.fail("a copy or a sum outside the kernel"))
+    monkeypatch.setattr(buffers, "_fixed", lambda *args: pytest.fail("a copy or a sum outside the kernel"))
     for shape in ((3, 5, 7, 9), (16, 48, 12, 11)):
         x = integers(*shape, dtype=dtype).contiguous(memory_format=layout)
         per_axis = [[size if i == axis else 1 for i, size in enumerate(shape)] for axis in range(4)]
@@ -238,3 +238,51 @@ def test_composite_functions_are_within_a_few_ulp(name, dtype, limit):
         exact = [COMPOSITES[name](mpmath.mpf(point)) for point in x.tolist()]
         errors = [abs(a - b) / float(np.spacing(dtype(float(b)))) for a, b in zip(y, exact, strict=True)]
     assert max(errors) <= limit
+
+
+def test_a_call_like_a_recent_one_is_still_guarded():
+    """Each of these has the size of the one before it, and differs in one other way."""
+    base = torch.linspace(-2, 2, 36).view(6, 6)
+    negated = torch.complex(base, base).conj().imag
+    shifted = torch.cat([base, base])[6:]
+    op = fresh_prelu()
+    for x in (
+        base,
+        base.T,
+        base.double(),
+        base.view(4, 9),
+        shifted,
+        negated._neg_view(),
+        negated,
+        base.int(),
+    ):
+        for weight in (0.5, torch.tensor(0.25), 2, torch.full_like(x, 3)):
+            assert torch.equal(op(x, weight).double(), torch.where(x > 0, x, weight * x).double())
+    assert op(base.clone().requires_grad_(), 0.5).requires_grad
+    assert not op(base, 0.5).requires_grad
+    assert torch.equal(op(base, base), torch.where(base > 0, base, base * base))
+
+
+def test_a_backward_like_a_recent_one_is_still_guarded():
+    x = torch.linspace(-2, 2, 36).view(6, 6).requires_grad_()
+    y, base = gs.ops.sign_ste(x), integers(6, 6)
+    for dy in (base, base.T, base, base._neg_view(), base, base[:1].expand(6, 6)):
+        assert torch.equal(torch.autograd.grad(y, x, dy, retain_graph=True)[0], dy * (x.abs() <= 1))
+
+
+def test_a_straight_through_gradient_is_not_copied_unless_the_caller_gets_it():
+    x, dy = torch.ones(4, requires_grad=True), torch.ones(4)
+    assert torch.autograd.grad(gs.ops.round_ste(x), x, dy)[0].data_ptr() == dy.data_ptr()
+    assert gs.ops.round_ste.vjp(dy, x.detach())[0].data_ptr() != dy.data_ptr()
+    gs.ops.round_ste(x).backward(dy)
+    gs.ops.round_ste(x).backward(dy)
+    assert (x.grad.tolist(), dy.tolist()) == ([2] * 4, [1] * 4)
+
+
+def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
+    op = fresh_prelu()
+    for size in range(2, 600):
+        op(torch.ones(size), 0.5)
+    cache = op._definition.bind((1.0, 1.0), {})[0].graph.cache
+    assert max(len(value) for value in cache.values() if isinstance(value, dict)) <= 256
+    assert len(compiled) == 1

@@ -29,7 +29,7 @@ def test_without(api, monkeypatch):
         with monkeypatch.context() as patch:
             patch.delattr(functools.reduce(getattr, owner.split(".")[1:], torch), name)
             importlib.reload(private)
-        monkeypatch.setattr(launch.Launch, "run", None)
+        monkeypatch.setattr(launch, "step", None)
         model = Together()
         model.check_step(model)
         assert f"portable, because this torch has no `torch.{api}`" in gs.ops.rbf.explain(data())

@@ -37,7 +37,7 @@ class Buffers:
         """`empty` makes an Allocation. `can_sum` says if the kernel can fill an output beside others."""
         self._work, self._empty, self._can_sum = work, empty, can_sum
         # For each tensor: its position, its item size, and the items from its first to its last.
-        self._extents = [(i, v.itemsize, _extent(v)) for i, v in enumerate(values) if isinstance(v, Tensor)]
+        self.extents = [(i, v.itemsize, _extent(v)) for i, v in enumerate(values) if isinstance(v, Tensor)]
         self._copies: list[_Fix] = []
         self._sums: list[_Fix] = []
         self.inputs = [self._input(position, value) for position, value in enumerate(values)]
@@ -52,11 +52,16 @@ class Buffers:
 
     def readable(self, values: Sequence[Any]) -> Sequence[Any]:
         """The inputs, as `inputs` describes them."""
-        for position, size, extent in self._extents:
+        for position, size, extent in self.extents:
             tensor = values[position]
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + extent) * size:
                 raise self._short_storage(position)
         return _fixed(list(values), self._copies) if self._copies else values
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether `readable` only checks its values, and `finished` does nothing."""
+        return not self._copies and not self._sums
 
     def finished(self, outputs: list[Tensor]) -> list[Tensor]:
         return _fixed(outputs, self._sums) if self._sums else outputs

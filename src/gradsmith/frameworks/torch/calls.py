@@ -13,7 +13,9 @@ from gradsmith.compiler.differentiate import differentiate
 from gradsmith.compiler.plan import plan
 from gradsmith.frameworks import explain as explaining
 from gradsmith.frameworks import operands
-from gradsmith.frameworks.torch import eager, exporting, general, portable, private, tensors
+from gradsmith.frameworks.torch import eager, exporting, general, gpu, portable, private, tensors
+from gradsmith.frameworks.torch.guards import layout_key
+from gradsmith.frameworks.torch.route import Route
 from gradsmith.language.definition import Definition
 
 
@@ -76,7 +78,7 @@ def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, 
     shapes = [tensors.shape_of(value) for value in values]
     reason = _why_not_eager(this)
     if reason is None:
-        route = eager.Route(this, wanted)
+        route = Route(this, wanted)
         planned, path = route.plan, _eager_path(route)
     else:
         planned, path = plan(program.graph, general.usage(wanted, shapes)), f"portable, because {reason}"
@@ -105,19 +107,23 @@ def _why_not_eager(this: tensors.Call) -> str | None:
         return "a transform, a tracer or a dispatch mode is active"
     if this.device.type not in eager.DEVICES:
         return f"there are no kernels for {this.device.type}"
-    if eager.layout_key(this.values) is None:
+    if layout_key(this.values) is None:
         return "an input is empty, or is a subclass, wrapper or lazy view of a tensor"
     return None
 
 
-def _eager_path(route: eager.Route) -> str:
+def _eager_path(route: Route) -> str:
     reason = route.first_pass.why_no_kernel()
     if reason is not None:
         return f"portable, because {reason}"
-    from gradsmith.frameworks.torch import threads
-
-    pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
-    path = f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"
+    path = gpu.PATH if gpu.serves(route.task.device) else _cpu_path()
     reasons = (route.stage_pass(stage, route.frame).why_no_kernel() for stage in route.plan.backward.stages)
     reason = next(filter(None, reasons), None)
     return path if reason is None else f"{path}. Backward is portable, because {reason}"
+
+
+def _cpu_path() -> str:
+    from gradsmith.frameworks.torch import threads
+
+    pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
+    return f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import layers
 from gradsmith.frameworks.torch import distributed
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, is_jit_tracing
@@ -85,10 +84,7 @@ class Layer(nn.Module):
         return cast(Tensor, tracer.create_proxy("call_module", path, args, kwargs))
 
     def __prepare_scriptable__(self) -> NoReturn:
-        raise GradsmithError(
-            f"`torch.jit.script` cannot compile a layer of `{self.op.__name__}`: TorchScript has no custom "
-            f"gradients.\nUse `torch.compile`, `torch.export` or `torch.jit.trace`."
-        )
+        self.op.__prepare_scriptable__()
 
     def _bound(self) -> list[str]:
         """The inputs that were bound at construction, or have been registered since."""

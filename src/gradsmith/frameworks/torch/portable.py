@@ -10,20 +10,8 @@ from torch import Tensor
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
+from gradsmith.frameworks.torch.dialect import DIALECT
 
-_SAME_NAME = "abs sqrt floor ceil round trunc exp expm1 log log1p tanh erf erfc sin cos atan isnan"
-DIALECT = source.Dialect(
-    {
-        **source.OPERATORS,
-        **{name: f"torch.{name}(a)" for name in _SAME_NAME.split()},
-        "where": "torch.where(a, b, c)",
-        "pow": "torch.pow(a, b)",
-        "fmod": "fmod(a, b)",
-    },
-    # As a Python number, a constant would not always round to the compute dtype first: torch turns `c / x`
-    # into a reciprocal and a product.
-    constant="number(a)",
-)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 

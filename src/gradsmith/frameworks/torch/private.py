@@ -6,7 +6,7 @@ every call takes the general path.
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _transforms = _find("_C._functorch.get_interpreter_stack")
 _functionalize = _find("_C._functorch.TransformType.Functionalize")
 _compilation = _find("_guards.TracingContext.try_get")
+_tensor_guards = _find("_C._dynamo.guards.TensorGuards")
 _forward_ad: Any = torch.autograd.forward_ad
 
 # (shape, strides, dtype) -> an uninitialised CPU tensor, in half the time of `torch.empty_strided`.
@@ -50,6 +51,18 @@ def is_plain_mode() -> bool:
     return not MISSING and not _included_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
 
 
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Tells, in one call, whether other tensors have the same type, dispatch keys and layout as these."""
+    check: Callable[..., bool] = _tensor_guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+def never(*tensors: torch.Tensor) -> bool:
+    return False
+
+
 def is_functionalizing() -> bool:
     """Without the means to tell, torch itself refuses the general path there."""
     return _transforms is not None and any(one.key() == _functionalize for one in _transforms() or ())
@@ -64,7 +77,9 @@ def is_recording_operators() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python wrapper, whose work is all for `torch.func`."""
+    """`function.apply`, with no Python wrapper round forward or backward. Their work is not for us."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
     owner: Any = function if MISSING else super(torch.autograd.Function, function)
     apply: Callable[..., Any] = owner.apply
     return apply

@@ -52,10 +52,10 @@ class Pass:
             return gpu.step(self, values, self._run_portable)
         if self.why_no_kernel() is not None:
             return self._run_portable
-        from gradsmith.frameworks.torch.launch import Launch
+        from gradsmith.frameworks.torch import launch
 
         try:
-            return Launch(self, values).run
+            return launch.step(self, values)
         except cpu.CannotLoad as error:
             cpu.give_up(error)
             return self._run_portable

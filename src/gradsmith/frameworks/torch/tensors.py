@@ -12,6 +12,7 @@ from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import operands
 from gradsmith.frameworks.torch import distributed
+from gradsmith.language.dispatch import framework_of, load
 from gradsmith.language.state import FLOAT_DTYPES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in FLOAT_DTYPES}
@@ -78,7 +79,7 @@ def checked(program: Program, given: Sequence[Any]) -> Call:
         distributed.summed(value)
         if isinstance(value, (Tensor, *_SYMBOLIC))
         else operands.number(program, position, value, "torch")
-        for position, value in enumerate(given)
+        for position, value in enumerate(map(_unwrapped, given))
     )
     tensors = {position: value for position, value in enumerate(values) if isinstance(value, Tensor)}
     for position, tensor in tensors.items():
@@ -99,6 +100,13 @@ def checked(program: Program, given: Sequence[Any]) -> Call:
         except (ValueError, RuntimeError):
             raise operands.not_broadcastable(program, [shape_of(value) for value in values]) from None
     return Call(program, values, dtypes, _device(program, tensors))
+
+
+def _unwrapped(value: Any) -> Any:
+    """On Keras's torch backend, a layer's weight is a variable that holds a tensor."""
+    if isinstance(value, (Tensor, float)) or framework_of(type(value)) != "keras":
+        return value
+    return load("keras", "layer").as_operand(value)
 
 
 def _device(program: Program, tensors: dict[int, Tensor]) -> torch.device:

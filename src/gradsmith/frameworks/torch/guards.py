@@ -1,0 +1,49 @@
+"""Tells whether a call's values are laid out as an earlier call's were, so that its decisions hold again."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from gradsmith.language.config import kernels_enabled
+
+T = TypeVar("T")
+# Shapes may never repeat, so what is kept by shape is bounded. Kernels are kept apart, and not by shape.
+_KEPT = 256
+
+
+def layout_key(values: Sequence[Any]) -> tuple[Any, ...] | None:
+    """What a route depends on, or None unless every value is a float or a plain tensor with memory."""
+    key: list[Any] = [kernels_enabled()]
+    for value in values:
+        kind = type(value)
+        if kind is float:
+            key.append(None)
+            continue
+        if kind is not Tensor and kind is not Parameter:
+            return None
+        try:
+            # No address: empty, meta, or an all-zero gradient. An error: sparse, nested, batched or wrapped.
+            if not value.data_ptr() or value.is_neg():
+                return None
+            key += value.dtype, value.shape, value.stride(), value.device, value.requires_grad
+        except RuntimeError:
+            return None
+    return tuple(key)
+
+
+def keep(cache: dict[Any, T], key: Any, value: T) -> T:
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """A function that takes the items at `positions` from a tuple, without running any Python."""
+    start = positions[0] if positions else 0
+    if list(positions) == list(range(start, start + len(positions))):
+        return itemgetter(slice(start, start + len(positions)))
+    return itemgetter(*positions)
