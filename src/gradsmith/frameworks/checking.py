@@ -94,8 +94,8 @@ class Adapter:
     symptoms: ClassVar[Mapping[str, str]] = {}
     # Whether users' code can overwrite a tensor.
     is_mutable = True
-    # Where the generator's state cannot be put back, it is seeded only for a subject that proves random.
-    restores_generator = True
+    # Where seeding is slow, or cannot be undone, it is kept for a subject that proves random.
+    always_seeds = True
 
     def is_tensor(self, value: object) -> bool:
         raise NotImplementedError

@@ -20,6 +20,7 @@ _OWN_ATTRIBUTES = frozenset(vars(nn.Cell()))
 class Adapter(checking.Adapter):
     # On the CPU, bfloat16 has only add, multiply and cast.
     dtypes = ("float32", "float64", "float16")
+    always_seeds = False
     _layers: Sequence[Any] = ()
 
     def is_tensor(self, value: object) -> bool:

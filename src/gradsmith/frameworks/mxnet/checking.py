@@ -22,7 +22,7 @@ class Adapter(checking.Adapter):
     symptoms: ClassVar[Mapping[str, str]] = {
         "readonly NDArray": "mutates-grad",
     }
-    restores_generator = False
+    always_seeds = False
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, mx.nd.NDArray)

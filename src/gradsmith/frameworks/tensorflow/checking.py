@@ -16,6 +16,7 @@ from gradsmith.frameworks.checking import Array, Forward, Seen, Transform, Upstr
 class Adapter(checking.Adapter):
     symptoms: ClassVar[Mapping[str, str]] = {"custom_gradient function expected to return": "grad-count"}
     is_mutable = False
+    always_seeds = False
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, tf.Tensor | tf.Variable)

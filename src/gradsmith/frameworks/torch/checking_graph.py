@@ -74,6 +74,8 @@ def _saver_of(function: Any) -> Function:
 
 def _audited_apply(node: Any, seen: Seen, *dys: Tensor | None) -> Any:
     rule = rule_of(node._forward_cls)
+    # A copy, so that the other gradients are what the code meant. An expanded dy is a probe, and stays.
+    dys = tuple(dy.clone() if isinstance(dy, Tensor) and dy.is_contiguous() else dy for dy in dys)
     watched = [*(("dy", dy) for dy in dys), *(("saved", saved) for saved in _saved(node))]
     before = [(what, one, array_of(one)) for what, one in watched if isinstance(one, Tensor)]
     try:

@@ -38,7 +38,8 @@ def check_against(probes: Probes, reference: Reference, findings: Findings) -> N
     subject = probes.subject
     for quantity, is_edge, evidence in mismatches(probes, reference):
         what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
-        message = f"The {what} differs from that of `{reference.subject.name}`{' only at edges' * is_edge}. {evidence}"
+        extent = " only at edges" if is_edge else ""
+        message = f"The {what} differs from that of `{reference.subject.name}`{extent}. {evidence}"
         fix = (
             "Compare `>` with `>=`, the rounding of ties and the sign of 0 in the two."
             if is_edge
@@ -50,13 +51,16 @@ def check_against(probes: Probes, reference: Reference, findings: Findings) -> N
         )
 
 
-def mismatches(probes: Probes, reference: Reference) -> list[Mismatch]:
-    """At most one for the value and for each gradient. It is at an edge only if there is no other."""
+def mismatches(probes: Probes, reference: Reference, both_ways: bool = False) -> list[Mismatch]:
+    """At most one for the value and for each gradient. It is at an edge only if there is no other.
+
+    The subject may be finite where the reference is not, unless they must agree `both_ways`.
+    """
     got, expected = (one.run(one.example).shapes for one in (probes.subject, reference.subject))
     if got != expected:
         return [Mismatch(None, False, f"The shapes of its results are {got}, and should be {expected}.")]
     found: dict[Quantity, Mismatch] = {}
-    comparison = _Comparison(probes, reference)
+    comparison = _Comparison(probes, reference, both_ways)
     for probe in comparison.probes():
         for dy in (np.ones, _minus_ones, weights) if probe.wide else (weights, _minus_weights):
             for mismatch in comparison.at(probe, dy):
@@ -70,9 +74,11 @@ def run_beside(reference: Reference, probe: Probe, dy: Dy, seed: int = 0) -> Run
 
 
 def _translated(reference: Reference, probe: Probe) -> Probe:
-    pairs = list(zip(reference.sources, reference.subject.slots, strict=True))
-    arrays = tuple(slot.example if source is None else probe.arrays[source] for source, slot in pairs)
-    return Probe(arrays, probe.dtype)
+    arrays = []
+    for source, slot in zip(reference.sources, reference.subject.slots, strict=True):
+        array = slot.example if source is None else probe.arrays[source]
+        arrays.append(array.reshape(slot.example.shape) if slot.is_state else array)
+    return Probe(tuple(arrays), probe.dtype)
 
 
 def _minus_ones(size: int) -> Array:
@@ -91,7 +97,8 @@ class _Pair(NamedTuple):
 
 
 class _Comparison:
-    def __init__(self, probes: Probes, reference: Reference):
+    def __init__(self, probes: Probes, reference: Reference, both_ways: bool):
+        self._both_ways = both_ways
         self.subject, self.reference, self._probes = probes.subject, reference, probes
         other = reference.subject
         self.other = Probes(other)
@@ -129,7 +136,9 @@ class _Comparison:
             translated = _translated(self.reference, probe)
             for slot, source in enumerate(self.reference.sources):
                 if source is not None:
-                    arrays[source] = self.reference.subject.exact(translated, slot)
+                    arrays[source] = self.reference.subject.exact(translated, slot).reshape(
+                        arrays[source].shape
+                    )
             yield probe._replace(arrays=tuple(arrays))
 
     def at(self, probe: Probe, dy: Dy) -> Iterator[Mismatch]:
@@ -179,7 +188,6 @@ class _Comparison:
         return means
 
     def _differs(self, pair: _Pair) -> Array:
-        """Nowhere that the reference itself is not finite."""
         relative, absolute = _TOLERANCES[self.coarsest]
         is_known = np.isfinite(pair.expected)
         largest = np.max(np.abs(pair.expected), where=is_known, initial=0)
@@ -190,7 +198,8 @@ class _Comparison:
         )
         size = min(largest, 1) if is_one_each else 10 * largest
         tolerance = relative * np.abs(pair.expected) + absolute * size + pair.chance
-        return np.asarray(is_known & ~(np.abs(pair.got - pair.expected) <= tolerance))
+        differs = is_known & ~(np.abs(pair.got - pair.expected) <= tolerance)
+        return np.asarray(differs | (~is_known & np.isfinite(pair.got)) if self._both_ways else differs)
 
     def _nudged(self, probe: Probe, ulps: int) -> Probe:
         data = self.subject.data
@@ -210,7 +219,9 @@ class _Comparison:
         others = [self.subject.exact(probe, i).ravel() for i in range(len(probe.arrays)) if i != data]
         tied = np.concatenate([*others, self.subject.numbers]).astype(np.float32)
         is_exact = (digits(values) <= 4) | np.isin(np.abs(values).astype(np.float32), np.abs(tied))
-        return is_exact if values.size == size and probe.wide else bool(is_exact.any())
+        if probe.wide:
+            return is_exact if values.size == size else bool(is_exact.all())
+        return bool(is_exact.any())
 
     def _evidence(self, probe: Probe, dy: Dy, quantity: Quantity, pair: _Pair, failing: Array) -> str:
         subject = self.subject
@@ -226,7 +237,8 @@ class _Comparison:
             )
             what = "it" if slot in probe.wide else f"that of {element(subject, probe, quantity, index)}"
         mean = " on average" * self.is_random
-        return f"At {at}, {what} is {number(pair.got[index] + 0)}{mean}, and should be {number(pair.expected[index] + 0)}."
+        got, expected = number(pair.got[index] + 0), number(pair.expected[index] + 0)
+        return f"At {at}, {what} is {got}{mean}, and should be {expected}."
 
 
 def _at(dy: Dy, size: int, index: int) -> float:

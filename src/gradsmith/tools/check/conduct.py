@@ -95,8 +95,7 @@ def check_backward(probes: Probes, findings: Findings) -> None:
         runs = [_audited(subject, probe, dy, findings) for dy in (weights, _opposite, np.zeros)]
         if all(runs):
             _check_use_of_dy(subject, probe, [run for run in runs if run], findings)
-    for probe in (*probes.ties, *probes.edges):
-        _audited(subject, probe, weights, findings)
+    check_overwrites(probes, findings)
     _check_stride_0(subject, (probes.sweeps or probes.ordinary)[0], findings)
     _check_other_values(subject, findings)
     for probe in probes.broadcasts:
@@ -106,6 +105,11 @@ def check_backward(probes: Probes, findings: Findings) -> None:
             message = f"Forward broadcasts, but backward fails for {shown(subject, probe)}: {failure.summary}"
             where = source.raising(failure.error) or rule_line(subject)
             findings.add("unreduced-grad", where, message, _FIXES["unreduced-grad"])
+
+
+def check_overwrites(probes: Probes, findings: Findings) -> None:
+    for probe in probes.all():
+        _audited(probes.subject, probe, weights, findings)
 
 
 def check_transforms(subject: Subject, findings: Findings) -> None:

@@ -13,7 +13,8 @@ _STEPS = 0.016 / 4.3 ** np.arange(6)
 _STEPS_IN_FLOAT32 = 4
 # An estimate counts as smooth if those around it agree to this share of it.
 _SMOOTH = 0.01
-_BISECTIONS = 20
+# Enough to tell a small jump from a slope, and for a gradient enough to read four digits of its place.
+_BISECTIONS = {False: 20, True: 13}
 
 
 class Lines:
@@ -162,7 +163,7 @@ def jumps(lines: Lines, low: Array, high: Array, of_gradient: bool = False) -> J
     function = lines.gradient if of_gradient else lines.value
     low, high = rounded(low, lines.dtype), rounded(high, lines.dtype)
     at_low, at_high = function(low), function(high)
-    for _ in range(_BISECTIONS):
+    for _ in range(_BISECTIONS[of_gradient]):
         middle = rounded((low + high) / 2, lines.dtype)
         beside = rounded(middle + (high - low) / 64, lines.dtype)
         at_middle = function(middle)

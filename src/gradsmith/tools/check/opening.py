@@ -96,7 +96,7 @@ class Bench(ExitStack):
         )
 
     def _beside(self, subject: Subject, given: object, framework: str) -> Reference:
-        adapter, opened = self._adapter(framework), self._opened(given, framework)
+        adapter, opened = self.adapter(framework), self._opened(given, framework)
         state = {slot.name.replace(".", "_"): i for i, slot in enumerate(subject.slots) if slot.is_state}
         further = list(signature_of(opened).parameters)[len(subject.args) :]
         sources = [i for i, slot in enumerate(subject.slots) if not slot.is_state]
@@ -141,18 +141,18 @@ class Bench(ExitStack):
             )
         return found
 
-    def _adapter(self, framework: str) -> Adapter:
+    def adapter(self, framework: str) -> Adapter:
         if framework not in self._adapters:
             self._adapters[framework] = dispatch.load(framework, "checking").Adapter()
             self.enter_context(self._adapters[framework].session())
         return self._adapters[framework]
 
     def _opened(self, given: object, framework: str) -> Opened:
-        adapter = self._adapter(framework)
+        adapter = self.adapter(framework)
         if isinstance(given, type):
             # A layer that is built here starts from the same weights each time.
             np.random.seed(0)
-            if adapter.restores_generator:
+            if adapter.always_seeds:
                 adapter.seed(0)
         opened = adapter.open(given)
         if isinstance(given, Op):
@@ -162,7 +162,7 @@ class Bench(ExitStack):
     def _subject(
         self, given: object, framework: str, opened: Opened, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Subject:
-        adapter, name = self._adapter(framework), name_of(given)
+        adapter, name = self.adapter(framework), name_of(given)
         slots: list[Slot] = []
         names = argument_names(signature_of(opened), len(args))
         placed = tuple(

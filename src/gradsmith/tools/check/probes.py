@@ -5,7 +5,7 @@ scale of zero or a lower bound above the upper one would show faults that nobody
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -72,24 +72,24 @@ class Probes:
     @cached_property
     def wide(self) -> Probe | None:
         """The example repeated over all the lanes, if the subject is elementwise and takes that."""
-        subject, run = self.subject, self.subject.attempt(self.subject.example)
-        if (
-            self._data is None
-            or run is None
-            or run.shapes != [shape := subject.slots[self._data].example.shape]
-        ):
+        if self._data is None:
+            return None
+        subject, shape = self.subject, self.subject.slots[self._data].example.shape
+        if not self._keeps_apart(subject.example, {self._data}):
             return None
         full = {
             i for i, slot in enumerate(subject.slots) if slot.example.shape == shape and not slot.is_state
         }
-        rows = math.prod(shape[1:])
-        for wider in ((LANES,), (-(-LANES // rows), *shape[1:]), (-(-LANES // math.prod(shape)), *shape)):
+        longer = (math.ceil(LANES / math.prod(shape[1:])), *shape[1:])
+        stacked = (math.ceil(LANES / math.prod(shape)), *shape)
+        for wider in ((LANES,), longer, stacked):
             for slots in dict.fromkeys([frozenset(full), frozenset({self._data})]):
-                arrays = (
-                    np.resize(one, wider) if i in slots else one
-                    for i, one in enumerate(subject.example.arrays)
+                arrays = enumerate(subject.example.arrays)
+                probe = Probe(
+                    tuple(np.resize(one, wider) if i in slots else one for i, one in arrays), wide=slots
                 )
-                if self._is_elementwise(probe := Probe(tuple(arrays), wide=slots), wider):
+                run = subject.attempt(probe, weights)
+                if run and not run.seen.unreduced and self._keeps_apart(probe, slots):
                     return probe
         return None
 
@@ -212,26 +212,23 @@ class Probes:
             found += next(([one] for one in narrowed if self.subject.attempt(one)), [])
         return found
 
-    def _is_elementwise(self, probe: Probe, shape: tuple[int, ...]) -> bool:
-        """Whether moving some elements leaves the others' results alone."""
-        assert self._data is not None
-        run = self.subject.attempt(probe, weights)
-        if run is None or run.shapes != [shape] or run.seen.unreduced:
+    def _keeps_apart(self, probe: Probe, slots: Collection[int]) -> bool:
+        """Whether the result has the shape of these inputs, and moving some elements moves only their own."""
+        subject, shape = self.subject, probe.arrays[min(slots)].shape
+        run = subject.attempt(probe)
+        if run is None or run.shapes != [shape]:
             return False
-        generator = np.random.default_rng(3)
-        floats = [slot for slot in probe.wide if self.subject.slots[slot].is_float]
-        half = generator.random(shape) < 0.5
+        half = np.random.default_rng(3).random(shape) < 0.5
         has_moved = False
         for moves, factor, shift in ((half, 0.7, 0), (~half, 0.9, 0), (half, -2.3, 0.4), (~half, 3.1, 0.6)):
-            moved = probe
-            for slot in floats:
-                moved = moved.replacing(
-                    slot, np.where(moves, factor * probe.arrays[slot] + shift, probe.arrays[slot])
-                )
-            if other := self.subject.attempt(moved):
-                has_moved, stays = True, ~moves.ravel()
+            moved, stays = probe, ~np.ravel(moves)
+            for slot in (slot for slot in slots if subject.slots[slot].is_float):
+                values = probe.arrays[slot]
+                moved = moved.replacing(slot, np.where(moves, factor * values + shift, values))
+            if other := subject.attempt(moved):
+                has_moved = True
                 if other.shapes != [shape] or not np.array_equal(
-                    run.values[stays], other.values[stays], equal_nan=True
+                    run.values[stays], other.values[stays], True
                 ):
                     return False
         return has_moved

@@ -154,5 +154,9 @@ def _functions_in(text: str) -> dict[int, ast.FunctionDef]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return is_users_module(str(frame.f_globals.get("__name__")))
+
+
+def is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
     return package not in _LIBRARIES and not package.startswith("gradsmith_generated")

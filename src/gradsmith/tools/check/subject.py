@@ -6,7 +6,7 @@ import random
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -188,7 +188,7 @@ class Subject:
 
     def run(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run:
         """The value, and with `dy` the gradients. The same seed gives the same draws."""
-        return _Pass(self, probe, dy).run(seed, self.adapter.restores_generator or self._draws_by_itself)
+        return _Pass(self, probe, dy).run(seed, self.adapter.always_seeds or self._draws_by_itself)
 
     def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | None:
         try:
@@ -198,11 +198,16 @@ class Subject:
 
     @cached_property
     def _draws_by_itself(self) -> bool:
-        try:
-            runs = [_Pass(self, self.example, weights).run(0, False) for _ in range(3)]
-        except Failure:
-            return False
-        return not all(same(runs[0], other) for other in runs[1:])
+        probes = [self.example]
+        if self.data is not None:
+            # Noise may fall on one side only, as a random slope does.
+            probes.append(self.example.replacing(self.data, -self.example.arrays[self.data]))
+        for probe in probes:
+            with suppress(Failure):
+                first, *others = [_Pass(self, probe, weights).run(0, False) for _ in range(4)]
+                if not all(same(first, other) for other in others):
+                    return True
+        return False
 
 
 def signature_of(opened: Opened) -> inspect.Signature:
