@@ -3,6 +3,7 @@
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -11,6 +12,9 @@ import triton.language as tl
 import gradsmith as gs
 from gradsmith.compiler.primitives import BASIC
 from gradsmith.kernels.gpu import grid, text
+from tests.conformance import reference
+from tests.conformance.backends.triton import Triton
+from tests.conformance.test_random_ops import random_call
 from tests.kernels.gpu.ahead_of_time import (
     CAPABILITIES,
     catalogue_kernels,
@@ -65,6 +69,19 @@ def test_a_sample_of_the_catalogue_compiles(name, dtype, layout, capability):
     assert (first.text.name, second.text.name) == (f"{name}_kernel", f"{name}_backward_kernel")
     for kernel in kernels:
         check(kernel, capability)
+
+
+@pytest.mark.parametrize("index", range(8))
+def test_random_ops_compile(index):
+    """The compiler is stricter than the interpreter about the shapes and types of what meets."""
+    random, backend = np.random.default_rng([4, index]), Triton("triton")
+    op = reference.as_op(reference.random_steps(random, [*reference.EXACT, *reference.NONLINEAR_RULES]))
+    arrays, k, *_ = random_call(random, backend, index)
+    inputs = [x if isinstance(x, float) else backend.tensor(x).requires_grad_() for x in arrays]
+    kernels = kernels_of(op, *inputs, k=k)
+    assert kernels
+    for kernel in kernels:
+        check(kernel, 80)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

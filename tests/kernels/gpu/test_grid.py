@@ -15,12 +15,12 @@ def per_channel(outer, channels, inner):
 
 @pytest.mark.parametrize(("size", "index"), [(2**31 - 2 * BLOCK, "int32"), (2**31 - 1, "int64")])
 def test_indexes_widen_before_a_masked_one_would_overflow(size, index):
-    assert Grid("float32", size, [FULL], [FULL]).signature.index == index
+    assert Grid("float32", size, [FULL], [FULL]).signature.indexes == index
 
 
 def test_the_masked_rows_of_a_tile_count_too():
-    assert per_channel(1, 3, 2**29).signature.index == "int64"
-    assert per_channel(2**10, 3, 2**19).signature.index == "int32"
+    assert per_channel(1, 3, 2**29).signature.indexes == "int64"
+    assert per_channel(2**10, 3, 2**19).signature.indexes == "int32"
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 56 * 56), (256, 512, 7 * 7), (2**16, 64, 1), (2**16, 3, 1)])

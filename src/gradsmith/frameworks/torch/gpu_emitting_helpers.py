@@ -70,7 +70,7 @@ class _Launcher:
         )
         if size:
             compute = tl.float64 if self.compute == torch.float64 else tl.float32
-            with torch.cuda.device_of(others[-1]):
+            with torch.cuda.device_of(others[-1]):  # type: ignore[no-untyped-call]
                 kernel[(triton.cdiv(size, BLOCK),)](
                     *arguments, *others, size, compute, num_warps=WARPS, **OPTIONS
                 )

@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 
 class Signature(NamedTuple):
     compute: str
-    index: str
+    indexes: str  # their dtype
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     tile: Tile | None

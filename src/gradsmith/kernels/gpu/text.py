@@ -126,7 +126,7 @@ class _Body:
         self.parameters = [*self._operands, *self._integers]
 
     def _integer(self, name: str, is_aligned: bool) -> str:
-        self._integers.append(Parameter(name, self._signature.index, False, is_aligned))
+        self._integers.append(Parameter(name, self._signature.indexes, False, is_aligned))
         return name
 
     def _pointer(self, stem: str, slot: Slot) -> str:
@@ -139,11 +139,11 @@ class _Body:
         signature, tile = self._signature, self._signature.tile
         if tile is None:
             self._integer("size", signature.is_even)
-            return flat_indexes(signature.index)
+            return flat_indexes(signature.indexes)
         self._integer("rows", False)
         self._integer("columns", signature.is_even)
         return [
-            f"program = tl.program_id(0).to(tl.{signature.index})",
+            f"program = tl.program_id(0).to(tl.{signature.indexes})",
             f"across = tl.cdiv(columns, {tile.width})",
             "down = program // across",
             f"row = down * {tile.height} + tl.arange(0, {tile.height})",
