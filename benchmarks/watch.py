@@ -4,7 +4,9 @@ pip install -r requirements/examples.txt
 python -m benchmarks.watch [distilbert | calls]
 """
 
+import gc
 import sys
+import timeit
 from functools import partial
 
 import torch
@@ -56,8 +58,11 @@ def calls():
             state = cell(x, state) + state / 2
         state.sum().backward()
 
-    times = timing.measure({count: partial(watched, cell, partial(step, count)) for count in CALLS}, rounds=3)
-    rows = [(f"{count:,}", time, f"{time.median / count * 1e6:.0f} us") for count, time in times.items()]
+    rows = []
+    for count in CALLS:
+        # With the garbage collector on, since its work grows with what a run keeps.
+        best = min(timeit.repeat(partial(watched, cell, partial(step, count)), gc.enable, repeat=2, number=1))
+        rows.append((f"{count:,}", f"{best:.2f} s", f"{best / count * 1e6:.0f} us"))
     timing.show("A watched step of a recurrent cell", ("calls", "step", "a call"), rows)
 
 

@@ -99,6 +99,21 @@ def test_long_words_are_folded_to_the_terminal(monkeypatch):
     assert shown.count("q") == 700
 
 
+def test_a_narrow_terminal_leaves_out_spare_columns_first(monkeypatch):
+    report = Sample()
+    report._tables = lambda: [
+        Table("t", ("name", "kind", "size"), [("n" * 20, "k" * 12, "1")], 2, spare=["kind"])
+    ]
+    for columns, shows_kind in ((40, True), (39, False)):
+        monkeypatch.setenv("COLUMNS", str(columns))
+        assert ("n" * 20 in str(report), "k" * 12 in str(report)) == (True, shows_kind)
+
+
+def test_backticks_mark_code_on_the_page():
+    assert "<p>use <code>a &lt; b</code> here</p>" in Sample("note", text="use `a < b` here")._repr_html_()
+    assert "<p>one ` alone</p>" in Sample("note", text="one ` alone")._repr_html_()
+
+
 def test_json_is_strict(tmp_path):
     Sample("error").save(tmp_path / "report.json")
     saved = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)

@@ -50,7 +50,7 @@ def wrapped(module: Any, method: str, around: Around) -> Iterator[None]:
 @contextmanager
 def preserved(objects: Iterable[Any]) -> Iterator[None]:
     """Puts the objects' attributes back afterwards, and what their lists, dicts and sets held."""
-    saved = [(vars(one), dict(vars(one))) for one in objects]
+    saved: list[tuple[Any, Any]] = [(vars(one), dict(vars(one))) for one in objects]
     saved += [
         (value, copy.copy(value))
         for _, attributes in saved

@@ -22,6 +22,8 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
     text_columns: int = 1
     in_terminal: bool = True
+    # The columns that a narrow terminal leaves out, in this order, before it folds any text.
+    spare: Sequence[str] = ()
 
 
 class Figure(NamedTuple):

@@ -7,7 +7,8 @@ from collections import Counter
 
 import rich.box
 import rich.table
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.padding import Padding
 from rich.text import Text
 
@@ -43,8 +44,25 @@ def renderable(layout: Layout) -> RenderableType:
             parts += [Text(), text(more, _STYLES[severity])]
     for table in layout.tables:
         if table.in_terminal and table.rows:
-            parts += [Text(), text(table.title, "bold"), grid(table)]
+            parts += [Text(), text(table.title, "bold"), _Fitted(table)]
     return Group(*parts)
+
+
+class _Fitted:
+    def __init__(self, table: Table):
+        self._table = table
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        table = self._table
+        widths = {
+            index: max(map(cell_len, column))
+            for index, column in enumerate(zip(table.columns, *table.rows, strict=True))
+        }
+        for name in table.spare:
+            if sum(widths.values()) + 2 * (len(widths) - 1) > options.max_width:
+                del widths[table.columns.index(name)]
+        columns, *rows = ([row[index] for index in widths] for row in (table.columns, *table.rows))
+        yield grid(Table(table.title, columns, rows, sum(index < table.text_columns for index in widths)))
 
 
 def grid(table: Table) -> rich.table.Table:

@@ -137,7 +137,7 @@ def test_tied_weights_are_one_parameter_with_the_whole_gradient():
     for start in (
         "0.weight parameter, shared with 2.weight",
         "1.scratch buffer, not persistent",
-        "1 (BatchNorm1d) eval",
+        "1 BatchNorm1d eval",
     ):
         assert any(line.startswith(start) for line in lines), start
 

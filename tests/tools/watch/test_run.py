@@ -117,5 +117,5 @@ def test_names_stay_text_and_the_table_fits_a_terminal(monkeypatch):
     run = watched(model, data())
     assert "<script" not in run._repr_html_()
     assert "&lt;script&gt;" in run._repr_html_()
-    assert "[red] (Linear)" in str(run)
+    assert "\n [red] " in str(run)
     assert max(map(len, str(run).splitlines())) <= 80

@@ -37,7 +37,7 @@ def test_the_fused_kernel_agrees_with_numpy(odd, place, monkeypatch):
         expected = as_data(figures_of(values))
     assert not ran
     for name, value in as_data(figures_of(values)).items():
-        assert value == pytest.approx(expected[name], rel=1e-5, abs=1e-6), name
+        assert value == expected[name] or value == pytest.approx(expected[name], rel=1e-5, abs=1e-6), name
     assert ran
 
 

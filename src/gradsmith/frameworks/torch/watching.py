@@ -66,7 +66,7 @@ class _Hook:
 
 def is_transformed() -> bool:
     """Whether tensors are stand-ins here, which have no values to read."""
-    return bool(torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state())  # type: ignore[no-untyped-call]
+    return bool(torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state())
 
 
 def explain(error: BaseException) -> GradsmithError | None:

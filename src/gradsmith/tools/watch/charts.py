@@ -13,7 +13,7 @@ from gradsmith.tools.watch.statistics import Statistics
 
 # The plot's edges, in a picture of 960 by 250.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 944, 22, 200
-_MOST_POINTS, _MOST_BARS, _MOST_HISTOGRAMS = 600, 12, 400
+_MOST_POINTS, _MOST_BARS, _MOST_HISTOGRAMS = 600, 10, 400
 
 
 class _Point(NamedTuple):

@@ -25,7 +25,7 @@ class Run(Report):
         self._journal = Journal(options)
         self._tracker = Tracker(tree, self._journal)
         self._running: AbstractContextManager[None] | None = None
-        self._logged: Step | None = None
+        self._logged = (0, 0)
 
     def __enter__(self) -> "Run":
         if self._running is not None:
@@ -77,9 +77,9 @@ class Run(Report):
                 f"Pass a `SummaryWriter`, from `torch.utils.tensorboard` or tensorboardX."
             )
         latest = self._journal.latest()
-        if latest is self._logged:
+        if self._logged == (latest.number, len(latest.events)):
             return
-        self._logged = latest
+        self._logged = latest.number, len(latest.events)
         for tag, value in self._scalars(latest):
             writer.add_scalar(tag, value, step)
         for name, figures in latest.grads.items():

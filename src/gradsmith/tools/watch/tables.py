@@ -55,15 +55,17 @@ def of_journal(journal: Journal) -> list[Table]:
     return [
         Table(
             f"Modules{which}",
-            ("module", "mode", "calls", "output", "std", "grad norm", "blocked", "saved"),
+            ("module", "type", "mode", "calls", "output", "std", "grad norm", "blocked", "saved"),
             [_module_row(name, *about, by_module.get(name, [])) for name, about in journal.modules.items()],
-            text_columns=2,
+            text_columns=3,
+            spare=("type", "output"),
         ),
         Table(
             "Parameters and buffers",
             ("name", "kind", "shape", "norm", "grad norm"),
             [_holding_row(holding, journal) for holding in journal.holdings],
             text_columns=2,
+            spare=("shape", "norm"),
         ),
         Table(f"Hooks in order{which}", ("hook", "module", "grad mode"), list(_event_rows(step)), 3, False),
     ]
@@ -72,7 +74,7 @@ def of_journal(journal: Journal) -> list[Table]:
 def _module_row(name: str, kind: str, training: bool, calls: list[Call]) -> list[str]:
     depth = name.count(".") + 1 if name else 0
     own = name.removeprefix(parent_of(name)).removeprefix(".")
-    start = [f"{' ' * depth}{own} ({kind})" if name else kind, "train" if training else "eval"]
+    start = [" " * depth + label(own), kind, "train" if training else "eval"]
     if not calls:
         return [*start, *[""] * 6]
     row = summary(calls)

@@ -13,7 +13,7 @@ from gradsmith.tools import nested
 from gradsmith.tools.tree import Tree, label
 from gradsmith.tools.watch import health
 from gradsmith.tools.watch.backward import Flow, Passes, Tap
-from gradsmith.tools.watch.journal import Call, Holding, Journal, Step
+from gradsmith.tools.watch.journal import KEPT_CALLS, Call, Holding, Journal, Step
 from gradsmith.tools.watch.memory import Ledger
 from gradsmith.tools.watch.nonfinite import Origins, Taint
 from gradsmith.tools.watch.statistics import Measurer, Statistics
@@ -126,7 +126,7 @@ class Tracker:
         if not frame.is_repeat:
             tensors = nested.leaves(result, self._api.TENSOR)
             call.outputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
-            self._origins.leaving(call, frame.taint, caller and caller.taint)
+            self._origins.leaving(call, frame.taint, caller.taint if caller else None)
         if frame.since is not None and result is not None:
             result = self._own(result, frame.since)
             self._attach(step, call, frame, caller, result)
@@ -135,7 +135,9 @@ class Tracker:
     def _begin_step_if_due(self, name: str) -> None:
         """A step ends with its backward pass. In inference, each call of the model is one."""
         is_inference = not name and not self._hooks.grad_enabled() and not self._tree.model.training
-        if self._is_due or self._passes.ran or (is_inference and self._was_inference):
+        # With `every`, memory must stay bounded even if backward never comes.
+        is_full = self._journal.options.every and self._step and len(self._step.calls) > KEPT_CALLS
+        if self._is_due or self._passes.ran or is_full or (is_inference and self._was_inference):
             self._end_step()
             self._is_due = self._passes.ran = False
             self._number += 1
