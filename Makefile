@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-main test-mxnet test-peers test-torch-range test-gpu compile-gpu bench-gpu demo bench clean
+.PHONY: test lint test-main test-mxnet test-peers test-install test-torch-range test-gpu compile-gpu bench-gpu demo bench clean
 
 test: lint test-main test-mxnet
 
@@ -21,6 +21,9 @@ test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
 
 test-peers: .venv-peers/peers.done
 	.venv-peers/bin/pytest -q tests/peers/test_*.py
+
+test-install:
+	scripts/test_install.sh
 
 # The torch tests on the oldest and the newest release that pyproject.toml claims.
 test-torch-range:
@@ -48,7 +51,7 @@ demo: .venv/demo.done
 	$(BIN)/python examples/binary_digits.py
 
 bench: .venv/main.done
-	$(BIN)/python -m benchmarks.ops
+	set -e; for name in ops overhead layouts training scale; do $(BIN)/python -m benchmarks.$$name; done
 
 .venv/%.done: requirements/%.txt requirements/common.txt requirements/gpu.txt pyproject.toml
 	$(install)
@@ -62,7 +65,7 @@ bench: .venv/main.done
 
 define install
 test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $< -e .
+$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $< -e .
 touch $@
 endef
 

@@ -45,9 +45,12 @@ __all__ = [
     "Param",
     "atan",
     "ceil",
+    "check",
     "clip",
     "config",
     "cos",
+    "diff",
+    "emit",
     "erf",
     "erfc",
     "exp",
@@ -55,12 +58,14 @@ __all__ = [
     "floor",
     "isfinite",
     "isnan",
+    "lift",
     "log",
     "log1p",
     "maximum",
     "minimum",
     "op",
     "ops",
+    "record",
     "round",
     "rsqrt",
     "sigmoid",
@@ -73,6 +78,7 @@ __all__ = [
     "tanh",
     "trunc",
     "uniform",
+    "watch",
     "where",
 ]
 
@@ -89,7 +95,16 @@ _TOOLS = {
 _FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
 if _typing.TYPE_CHECKING:
+    from gradsmith import keras as keras
+    from gradsmith import mindspore as mindspore
+    from gradsmith import mxnet as mxnet
     from gradsmith import torch as torch
+    from gradsmith.tools.check import check
+    from gradsmith.tools.port.diff import diff
+    from gradsmith.tools.port.emit import emit
+    from gradsmith.tools.port.lift import lift
+    from gradsmith.tools.port.record import record
+    from gradsmith.tools.watch import watch
 else:
 
     def __getattr__(name):

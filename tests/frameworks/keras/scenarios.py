@@ -115,7 +115,22 @@ def each_step_draws_new_noise():
     assert len({gradient() for _ in range(3)}) == 3
 
 
+def an_op_takes_a_variable_beside_a_tensor():
+    class Own(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.slope = self.add_weight((), "ones")
+
+        def call(self, x):
+            return gs.ops.prelu(-x, self.slope)
+
+    layer = Own()
+    assert trainer(layer)() == -1
+    assert layer.slope.numpy() == 1.75
+
+
 def run_all(folder):
+    an_op_takes_a_variable_beside_a_tensor()
     training_follows_the_rule_and_the_options()
     a_callback_changes_an_option_or_is_told_how()
     each_step_draws_new_noise()

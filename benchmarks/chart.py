@@ -1,0 +1,35 @@
+"""Draws docs/images/speed.png from the file that `python -m benchmarks.ops --json FILE` wrote."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+CONTENDERS = {
+    "ordinary": ("hand-written Function", "#b9bec6"),
+    "expert": ("expert-tuned Function", "#7d8591"),
+    "compile": ("torch.compile, best case", "#e39b3c"),
+    "gradsmith": ("gradsmith", "#1f6fc4"),
+}
+
+
+def chart(results):
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for offset, (key, (label, colour)) in enumerate(CONTENDERS.items()):
+        places = [index + (offset - 1.5) * 0.21 for index in range(len(results))]
+        times = [1e3 * timings[key][0] for timings in results.values()]
+        bars = axes.bar(places, times, 0.2, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.1f", size=7)
+    axes.set_xticks(range(len(results)), list(results))
+    axes.set_ylabel("ms, lower is better")
+    axes.set_title("Forward plus backward in PyTorch, 1M float32 elements, on the CPU", size=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(CONTENDERS), frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    path = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
+    chart(json.loads(Path(sys.argv[1]).read_text())["1M"]).savefig(path, dpi=110)
