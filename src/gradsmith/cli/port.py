@@ -1,6 +1,7 @@
 """`gradsmith port`."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,7 @@ import typer
 from gradsmith.cli import targets
 from gradsmith.errors import GradsmithError
 from gradsmith.language.op import Op
-from gradsmith.tools import files
+from gradsmith.tools import files, terminal
 from gradsmith.tools.port.emit import TARGETS, check_target, emit
 
 
@@ -43,7 +44,13 @@ def _as_op(subject: Any) -> Op[...]:
         return subject
     from gradsmith.tools.port.lift import lift
 
-    return lift(subject)
+    # Python would show a warning with a line of the command's own code.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default", UserWarning)
+        op = lift(subject)
+    for warning in caught:
+        typer.echo(f"warning: {terminal.text(str(warning.message)).plain}", err=True)
+    return op
 
 
 def _check_free(path: Path, force: bool) -> None:

@@ -61,6 +61,10 @@ class Module:
         self.definitions: dict[str, str] = {}
         self._by_body: dict[str, str] = {}
 
+    def values(self, option: str) -> list[Any]:
+        """Those that the module holds."""
+        return list(dict.fromkeys(variant.options[option] for variant in self.variants))
+
     def private(self, wish: str) -> str:
         """A new global name. It starts with an underscore, which those from `names` never do."""
         name = stem = f"_{wish.strip('_')}"
@@ -95,9 +99,8 @@ class Module:
         """The public function. `runner` names a function of the inputs, the run-time options and `extra`."""
 
         def call(variant: Variant) -> list[str]:
-            return [
-                f"return {runner(variant)}({', '.join([*self.signature.inputs, *variant.scalars, *extra])})"
-            ]
+            arguments = ", ".join([*self.signature.inputs, *variant.scalars, *extra])
+            return [f"return {runner(variant)}({arguments})"]
 
         return self.function_of(call, extra=extra, decorator=decorator)
 
@@ -121,11 +124,7 @@ class Module:
         """Statements that run the body for the options' values, or raise if the module lacks those."""
         bodies = [body(variant) for variant in self.variants]
         branches = [
-            block(
-                f"if {' and '.join(filter(None, (self._test(name, variant) for name in variant.options)))}",
-                own,
-            )
-            for variant, own in zip(self.variants, bodies, strict=True)
+            block(f"if {self._test(one)}", own) for one, own in zip(self.variants, bodies, strict=True)
         ]
         if self._covers_every_value():
             is_same = all(own == bodies[0] for own in bodies)
@@ -207,26 +206,22 @@ class Module:
         values = [self.values(name) for name in self.signature.options]
         return all(NUMBER in own for own in values) and len(self.variants) == math.prod(map(len, values))
 
-    def values(self, option: str) -> list[Any]:
-        return list(dict.fromkeys(variant.options[option] for variant in self.variants))
-
-    def _test(self, option: str, variant: Variant) -> str:
-        value = variant.options[option]
-        if value is NUMBER:
-            others = [other for other in self.values(option) if other is not NUMBER]
-            return " and ".join(_comparison(option, other, "is not", "!=") for other in others)
-        return _comparison(option, value, "is", "==")
+    def _test(self, variant: Variant) -> str:
+        tests = []
+        for name, value in variant.options.items():
+            if value is NUMBER:
+                others = (other for other in self.values(name) if other is not NUMBER)
+                tests += [_comparison(name, other, "is not", "!=") for other in others]
+            else:
+                tests.append(_comparison(name, value, "is", "=="))
+        return " and ".join(tests)
 
     def _parameter(self, name: str, annotation: str | None = None) -> str:
         default = self.signature.defaults[name]
         declared, equals = (name, "=") if annotation is None else (f"{name}: {annotation}", " = ")
         if default is REQUIRED:
             return declared
-        if (
-            default is None
-            or isinstance(default, numbers.Real | str)
-            or getattr(default, "shape", None) == ()
-        ):
+        if isinstance(default, numbers.Real | str | None) or getattr(default, "shape", None) == ():
             return f"{declared}{equals}{literal(default)}"
         raise GradsmithError(
             f"`{self.name}` cannot be emitted: the default of `{name}` is a `{type(default).__name__}`.\n"
@@ -234,6 +229,8 @@ class Module:
         )
 
     def _attribute_methods(self, style: LayerStyle, attributes: Mapping[str, str]) -> list[list[str]]:
+        if not attributes and not style.base_arguments:
+            return []
         rest = f"**{Names(attributes).fresh('kwargs')}"
         passes_on = "**kwargs" in style.base_arguments
         parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *[rest] * passes_on]
@@ -241,8 +238,6 @@ class Module:
             f"super().__init__({style.base_arguments.replace('**kwargs', rest)})",
             *(f"self.{own} = {name}" for name, own in attributes.items()),
         ]
-        if not attributes and not style.base_arguments:
-            return []
         methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
         if style.is_frozen and attributes:
             message = (
@@ -293,7 +288,7 @@ def literal(value: Any) -> str:
         return repr(value)
     if isinstance(value, str | int):
         # As the plain type: a member of an enumeration has another `repr`.
-        return (str if isinstance(value, str) else int).__repr__(value)  # type: ignore[arg-type]
+        return str.__repr__(value) if isinstance(value, str) else repr(int(value))
     number = as_float(value)
     return "(1e999 - 1e999)" if math.isnan(number) else repr(number).replace("inf", "1e999")
 

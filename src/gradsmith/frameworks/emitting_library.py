@@ -81,6 +81,8 @@ def _global_uses(statement: ast.stmt) -> Iterator[ast.Name]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         local = {node.arg for node in nodes if isinstance(node, ast.arg)}
         local |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+        local |= {getattr(inner, "name", "") for function in functions for inner in function.body}
     return (node for node in nodes if isinstance(node, ast.Name) and node.id not in local)
 
 

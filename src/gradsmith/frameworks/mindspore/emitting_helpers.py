@@ -14,14 +14,14 @@ def dtype_of(value: Any) -> Any:
     return value.dtype if isinstance(value, Tensor) else None
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def dtypes_for(*dtypes: Any) -> tuple[Any, Any]:
     """The dtypes of the arithmetic and of the result."""
     floats = [dtype for dtype in dtypes if dtype is not None and _is_float(dtype)]
     return (ms.float64 if ms.float64 in floats else ms.float32), (floats[0] if floats else ms.float32)
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _is_float(dtype: Any) -> bool:
     if dtype in (ms.complex64, ms.complex128):
         raise TypeError("Expected a real tensor, and got a complex one.")
@@ -42,20 +42,20 @@ def as_option(value: Any, compute: Any) -> Tensor:
     return ops.cast(value, compute)
 
 
-@ms.constexpr(reuse_result=False, check=False)
+@ms.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
 def _is_learned(parameter: Any) -> bool:
     """A graph does not tell."""
     return bool(getattr(parameter, "requires_grad", False))
 
 
-@ms.constexpr(reuse_result=False)
+@ms.constexpr(reuse_result=False)  # type: ignore[untyped-decorator]
 def _scalar(value: Any, dtype: Any) -> Tensor:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"Expected a tensor or a number, and got {value!r}.")
     return _constant(repr(float(value)), dtype)
 
 
-@ms.constexpr
+@ms.constexpr  # type: ignore[untyped-decorator]
 def _refuse() -> None:
     raise NotImplementedError("This op has first-order gradients only.")
 
