@@ -1,4 +1,4 @@
-"""Every autograd Function that the four peers install for training, with arguments as they use them."""
+"""The autograd Functions that the four peers train with, and arguments for those that need some."""
 
 import importlib
 import warnings
@@ -13,6 +13,11 @@ def randn(*shape):
 X = randn(3, 4)
 SPIKES = (randn(5, 2, 3) > 0.3).float()
 BOUNDS = (X, torch.tensor(-1.0), torch.tensor(1.5))
+
+
+def _by_signature(names):
+    return dict.fromkeys(names.split(), ())
+
 
 # Module -> name -> examples, or () where the signature is enough.
 _EXAMPLES = {
@@ -38,40 +43,13 @@ _EXAMPLES = {
     "snntorch._neurons.leakyparallel": {"LeakyParallel.ATan": ()},
     "snntorch._neurons.leakykernel": {"LeakyKernel.ATan": ()},
     "spikingjelly._ops.surrogate": {"_SurrogateSpike": (X, 4.0, 0)},
-    "spikingjelly.activation_based.surrogate": dict.fromkeys(
-        [
-            "piecewise_quadratic",
-            "piecewise_exp",
-            "sigmoid",
-            "soft_sign",
-            "super_spike",
-            "atan",
-            "nonzero_sign_log_abs",
-            "erf",
-            "piecewise_leaky_relu",
-            "squarewave_fourier_series",
-            "s2nn",
-            "q_pseudo_spike",
-            "leaky_k_relu",
-            "fake_numerical_gradient",
-            "log_tailed_relu",
-            "deterministic_pass",
-            "poisson_pass",
-            "rect",
-        ],
-        (),
+    "spikingjelly.activation_based.surrogate": _by_signature(
+        "piecewise_quadratic piecewise_exp sigmoid soft_sign super_spike atan nonzero_sign_log_abs "
+        "erf piecewise_leaky_relu squarewave_fourier_series s2nn q_pseudo_spike leaky_k_relu "
+        "fake_numerical_gradient log_tailed_relu deterministic_pass poisson_pass rect"
     ),
-    "spikingjelly.activation_based.quantize": dict.fromkeys(
-        [
-            "RoundATGF",
-            "CeilATGF",
-            "FloorATGF",
-            "ClampATGF",
-            "StepQuantizeATGF",
-            "MultiLevelSpikeCountATGF",
-            "KBitQuantizeATGF",
-        ],
-        (),
+    "spikingjelly.activation_based.quantize": _by_signature(
+        "RoundATGF CeilATGF FloorATGF ClampATGF StepQuantizeATGF MultiLevelSpikeCountATGF KBitQuantizeATGF"
     ),
     "spikingjelly.activation_based.model.spike_dhs": {"dSpike": ()},
     "spikingjelly.activation_based.layer.online_learning": {"ReplaceforGrad": ()},
@@ -84,21 +62,9 @@ _EXAMPLES = {
         "DSRLIFNode.DSRLIFFunction": (randn(4, 2, 3), 4, torch.tensor(1.0), 2.0),
     },
     "brevitas.ops.autograd_ste_ops": {
-        **dict.fromkeys(
-            [
-                "ScalarClampSteFn",
-                "ScalarClampMinSteFn",
-                "TensorClampSteFn",
-                "RoundToZeroSteFn",
-                "DPURoundSteFn",
-                "CeilSteFn",
-                "FloorSteFn",
-                "BinarySignSteFn",
-                "TernarySignSteFn",
-                "RoundSteFn",
-                "AbsBinarySignGradFn",
-            ],
-            (),
+        **_by_signature(
+            "ScalarClampSteFn ScalarClampMinSteFn TensorClampSteFn RoundToZeroSteFn DPURoundSteFn "
+            "CeilSteFn FloorSteFn BinarySignSteFn TernarySignSteFn RoundSteFn AbsBinarySignGradFn"
         ),
         "InplaceTensorClampSteFn": BOUNDS,
     },

@@ -61,7 +61,8 @@ class Adapter(checking.Adapter):
     def holding(self, layers: Sequence[Any], stand_ins: Mapping[int, Any]) -> Iterator[None]:
         self._layers = layers
         with checking.borrowed(layers, _OWN_ATTRIBUTES, stand_ins):
-            for attributes in map(vars, layers):
+            for layer in layers:
+                attributes = vars(layer)
                 for kind in ("_params", "_buffers"):
                     held = attributes[kind]
                     attributes[kind] = type(held)(

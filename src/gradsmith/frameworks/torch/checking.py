@@ -91,7 +91,7 @@ class Adapter(checking.Adapter):
         with (
             torch.random.fork_rng(devices),
             torch.inference_mode(False),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
             _empty_is_nan(),
         ):
             yield

@@ -48,7 +48,7 @@ def refuses_backward(tensor: Tensor) -> bool:
 
 @contextmanager
 def audited(results: Sequence[Tensor], seen: Seen) -> Iterator[None]:
-    """A node is its Function's `ctx`. The engine calls its `apply`, so an attribute of that name comes first."""
+    """A node is its Function's `ctx`. An attribute `apply` on it is what the engine then calls."""
     nodes = [node for node in nodes_of(results) if is_custom(node)]
     for node in nodes:
         function = node._forward_cls

@@ -6,8 +6,7 @@ formula spoils its result, which matters only if that reaches the value, a gradi
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +20,7 @@ from gradsmith.frameworks.checking import Forward, Seen
 from gradsmith.frameworks.lifting import SCALAR_FIX, Inexpressible, Path, Trace
 from gradsmith.frameworks.torch import checking_graph
 from gradsmith.frameworks.torch import lifting_table as table
-
-_MATH = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos", "tan", "atan", "erf")
+from gradsmith.frameworks.torch.lifting_math import tensors_in_math
 
 
 class _Value(NamedTuple):
@@ -43,7 +41,7 @@ def trace(forward: Forward, tensors: Sequence[Tensor], wanted: Sequence[int], pa
         tracer.write(tensor, _Value(table.condition(node) if tensor.dtype == torch.bool else node))
     at_first = [tracer.known(tensor) for tensor in tensors]
     sources = [tensors[position].requires_grad_() for position in wanted]
-    with tracer, _tensors_in_math(path.modules):
+    with tracer, tensors_in_math(path.modules):
         given = [one.clone() if type(one) is Tensor and one.requires_grad else one for one in tensors]
         (result,) = forward(given)
         value = tracer.formula(result)
@@ -196,10 +194,8 @@ class _Tracer(TorchDispatchMode):
 
     def _cast(self, value: _Value, result: Tensor) -> _Value:
         node = value.node
-        if (
-            result.dtype in (torch.float16, torch.bfloat16)
-            or result.element_size() == 1
-            and result.is_floating_point()
+        if result.dtype in (torch.float16, torch.bfloat16) or (
+            result.element_size() == 1 and result.is_floating_point()
         ):
             raise self._deed(f"rounds to `{result.dtype}`")
         if result.dtype == torch.bool:
@@ -252,8 +248,8 @@ class _Tracer(TorchDispatchMode):
         fix = "Choose with `torch.where`, which works on each element."
         try:
             value = self._read(tensor)
-        except Inexpressible as deed:
-            raise self._deed(f"branches on data, or takes a number from it: it {deed.deed}", fix) from None
+        except Inexpressible as cause:
+            raise self._deed(f"branches on data, or takes a number from it: it {cause.deed}", fix) from None
         if not value.node.leaves:
             return actual
         if not value.node.leaves <= self.path.scalars:
@@ -315,29 +311,3 @@ def _is_whole(view: Tensor, base: Tensor) -> bool:
 
 def _shares(first: Tensor, second: Tensor) -> bool:
     return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
-
-
-@contextmanager
-def _tensors_in_math(modules: Sequence[dict[str, Any]]) -> Iterator[None]:
-    """A scalar argument is traced as a tensor, and `math.sqrt(alpha)` would turn it into a constant."""
-
-    def either(name: str) -> Callable[..., Any]:
-        plain = getattr(math, name)
-        return lambda x, *rest: (
-            getattr(torch, name)(x) if isinstance(x, Tensor) and not rest else plain(x, *rest)
-        )
-
-    stand_ins = {id(getattr(math, name)): either(name) for name in _MATH}
-    swapped = [
-        (names, key, value)
-        for names in (vars(math), *modules)
-        for key, value in names.items()
-        if id(value) in stand_ins
-    ]
-    try:
-        for names, key, value in swapped:
-            names[key] = stand_ins[id(value)]
-        yield
-    finally:
-        for names, key, value in swapped:
-            names[key] = value

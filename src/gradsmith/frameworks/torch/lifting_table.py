@@ -133,7 +133,9 @@ def _bernoulli(draw: Draw, tensor: Node, p: Node | None = None) -> Node:
     return draw() < (tensor if p is None else p)
 
 
-_ZERO, _ONE = const(0.0), const(1.0)
+def _uniform(draw: Draw, tensor: Node, low: Node | float = 0.0, high: Node | float = 1.0) -> Node:
+    return draw() * apply("sub", high, low) + low
+
 
 # Each takes a source of uniform noise, then the operator's arguments that are tensors or numbers.
 RANDOM: dict[str, Callable[..., Node]] = {
@@ -141,6 +143,6 @@ RANDOM: dict[str, Callable[..., Node]] = {
     "rand_like": lambda draw, *_: draw(),
     "randn": lambda draw, *_: _normal(draw),
     "randn_like": lambda draw, *_: _normal(draw),
-    "uniform": lambda draw, _, low=_ZERO, high=_ONE: low + draw() * (high - low),
+    "uniform": _uniform,
     "bernoulli": _bernoulli,
 }

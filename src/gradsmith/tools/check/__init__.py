@@ -1,7 +1,7 @@
 """`gs.check`: finds the faults in an op that was written by hand, in any framework.
 
-`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `conduct`, `gradients`,
-`extremes` and `comparing` each look for their own faults, on NumPy arrays.
+`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `conduct`,
+`gradients`, `extremes` and `comparing` each look for their own faults, on NumPy arrays.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,8 +21,8 @@ def check(
 ) -> CheckReport:
     """Audits a Function, layer, callable or op, as called with `examples` and `kwargs`.
 
-    With no examples, they are made up from its signature. `against` is another op that it should equal, in any
-    framework. `ignore` lists the codes of findings that are intended.
+    With no examples, they are made up from its signature. `against` is another op that it should equal, in
+    any framework. `ignore` lists the codes of findings that are intended.
     """
     findings = Findings(ignore)
     with opening.Bench("`gs.check`") as bench:

@@ -10,7 +10,7 @@ from gradsmith.tools.check.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.subject import EPSILON, Dy, Probe, Run, weights
+from gradsmith.tools.check.runs import EPSILON, Dy, Probe, Run, weights
 
 # Relative, and absolute for results of size 1.
 _TOLERANCES = {
@@ -125,10 +125,12 @@ class _Comparison:
     def probes(self) -> Iterator[Probe]:
         """Ours, and the edges of the reference, which we may lack."""
         own, wide = self._probes, self._probes.wide
-        found = [*own.sweeps, own.ordinary[0]] if self.is_random else [*own.all(), *own.broadcasts]
+        found = (
+            [*own.sweeps, own.ordinary[0]] if self.is_random else [*own.all(), *own.steps, *own.broadcasts]
+        )
         data, theirs = self.subject.data, self.reference.subject.data
         if wide is not None and data is not None and theirs is not None and not self.is_random:
-            edges = [edge.arrays[theirs] for edge in self.other.edges]
+            edges = [edge.arrays[theirs] for edge in (*self.other.edges, *self.other.steps)]
             found += [wide.replacing(data, np.resize(edge, wide.arrays[data].shape)) for edge in edges]
         for probe in found:
             # Both get the very same numbers, though one may have to use a narrower dtype.

@@ -9,15 +9,16 @@ import numpy as np
 from gradsmith.frameworks.checking import Overwrite, Seen
 from gradsmith.tools.check import source
 from gradsmith.tools.check.entries import Entries, entries_of
-from gradsmith.tools.check.findings import Findings, element, number, shown, simplest
+from gradsmith.tools.check.findings import Findings, located, number, shown, simplest
 from gradsmith.tools.check.guessing import symptom_of
 from gradsmith.tools.check.opening import name_of
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.subject import Dy, Failure, Probe, Run, Subject, weights
+from gradsmith.tools.check.runs import Dy, Failure, Probe, Run, weights
+from gradsmith.tools.check.subject import Subject
 
 _FIXES = {
     "mutates-grad": "Work on a copy (`dy = dy.clone()`), or compute a new tensor (`dy * mask`).",
-    "mutates-input": "Compute a new tensor, or declare the write: in torch, `ctx.mark_dirty(x)` and return `x`.",
+    "mutates-input": "Compute a new tensor. In torch, forward may call `ctx.mark_dirty(x)` and return `x`.",
     "grad-count": "Return one gradient for each argument of forward, with None for those that get none.",
     "missing-apply": "Call `Function.apply(x)` on the class, and make no instance.",
     "unreduced-grad": "Sum the gradient over the axes along which its input was broadcast.",
@@ -63,10 +64,8 @@ def check_calls(subject: Subject, findings: Findings) -> Entries:
                 f"The forward method of `{name}` is called directly, so the framework differentiates it and "
                 f"never runs its rule."
             )
-            call = (
-                f"{name}.apply(...)" if subject.framework == "torch" else "the object itself, as in `op(x)`"
-            )
-            fix = f"Call `{call}`." if subject.framework == "torch" else f"Call {call}."
+            is_torch = subject.framework == "torch"
+            fix = f"Call `{name}.apply(...)`." if is_torch else "Call the object itself, as in `op(x)`."
             findings.add("bypassed-rule", line or subject.name, message, fix, about=name)
     for method in subject.adapter.idle_rules(subject.layers):
         message = (
@@ -91,11 +90,12 @@ def check_example(subject: Subject, findings: Findings) -> bool:
 
 def check_backward(probes: Probes, findings: Findings) -> None:
     subject = probes.subject
-    for probe in (*probes.sweeps, *probes.ordinary):
-        runs = [_audited(subject, probe, dy, findings) for dy in (weights, _opposite, np.zeros)]
-        if all(runs):
-            _check_use_of_dy(subject, probe, [run for run in runs if run], findings)
     check_overwrites(probes, findings)
+    for probe, run in probes.runs:
+        if any(probe is one for one in (*probes.sweeps, *probes.ordinary[:2])):
+            others = [_audited(subject, probe, dy, findings) for dy in (_opposite, np.zeros)]
+            if all(others):
+                _check_use_of_dy(subject, probe, [run, *filter(None, others)], findings)
     _check_stride_0(subject, (probes.sweeps or probes.ordinary)[0], findings)
     _check_other_values(subject, findings)
     for probe in probes.broadcasts:
@@ -108,8 +108,8 @@ def check_backward(probes: Probes, findings: Findings) -> None:
 
 
 def check_overwrites(probes: Probes, findings: Findings) -> None:
-    for probe in probes.all():
-        _audited(probes.subject, probe, weights, findings)
+    for probe, outcome in probes.outcomes:
+        _report_outcome(probes.subject, probe, outcome, findings)
 
 
 def check_transforms(subject: Subject, findings: Findings) -> None:
@@ -141,17 +141,18 @@ def _opposite(size: int) -> np.ndarray:
 
 
 def _audited(subject: Subject, probe: Probe, dy: Dy, findings: Findings) -> Run | None:
-    try:
-        run = subject.run(probe, dy)
-    except Failure as failure:
-        _report_seen(subject, probe, failure.run, findings)
+    outcome = subject.outcome(probe, dy)
+    _report_outcome(subject, probe, outcome, findings)
+    return outcome if isinstance(outcome, Run) else None
+
+
+def _report_outcome(subject: Subject, probe: Probe, outcome: Run | Failure, findings: Findings) -> None:
+    _report_seen(subject, probe, outcome if isinstance(outcome, Run) else outcome.run, findings)
+    if isinstance(outcome, Failure) and outcome.in_backward:
         # Outside the domain, backward may raise where forward only gives NaN.
         is_ordinary = not subject.takes_spikes or np.isin(probe.arrays[subject.data or 0], (0, 1)).all()
-        if failure.in_backward and is_ordinary and np.isfinite(failure.run.values).all():
-            _report_failure(subject, probe, failure, findings)
-        return None
-    _report_seen(subject, probe, run, findings)
-    return run
+        if is_ordinary and np.isfinite(outcome.run.values).all():
+            _report_failure(subject, probe, outcome, findings)
 
 
 def _check_other_values(subject: Subject, findings: Findings) -> None:
@@ -174,35 +175,33 @@ def _check_stride_0(subject: Subject, probe: Probe, findings: Findings) -> None:
         return
     dense, again = (subject.attempt(probe, np.ones) for _ in range(2))
     expanded = _audited(subject, probe, 1.0, findings)
-    for slot in subject.wanted if dense and again and expanded else ():
-        assert dense and again and expanded
+    if dense is None or again is None or expanded is None or findings.has("mutates-grad"):
+        return
+    for slot in subject.wanted:
         expected, repeated, got = (run.gradient(probe, slot) for run in (dense, again, expanded))
         tolerance = 0.05 * np.abs(expected) + 0.01 * max(1, np.median(np.abs(np.nan_to_num(expected))))
         differs = np.isfinite(expected) & (expected == repeated) & ~(np.abs(got - expected) <= tolerance)
-        if differs.any() and not findings.has("mutates-grad"):
+        if differs.any():
             index = simplest(differs, probe.arrays[slot])
             message = (
-                f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} "
-                f"is {number(expected.flat[index])} for dy of ones, and differs if dy has stride 0, as under `.sum()`."
+                f"{located(subject, probe, slot, index, 'dy = 1')} is {number(expected.flat[index])}, but "
+                f"not if dy has stride 0, as it has under `.sum()`."
             )
-            findings.add(
-                "wrong-grad", rule_line(subject), message, "Call `dy.contiguous()` first.", about=slot
-            )
+            findings.add("wrong-grad", rule_line(subject), message, "Use `dy.contiguous()`.", about=slot)
 
 
 def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[Run], findings: Findings) -> None:
+    fix = "Multiply by the upstream gradient."
+    if subject.framework == "mindspore":
+        fix += " In `bprop` that is `dout`, the last argument: `out` is the result."
     for slot in subject.wanted:
         first, second, at_zero = (run.gradient(probe, slot) for run in runs)
         ignores = (first == second) & (first == at_zero) & (first != 0) & np.isfinite(first)
         if ignores.any():
             index = simplest(ignores, probe.arrays[slot])
             message = (
-                f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} is "
-                f"{number(first.flat[index])} whatever dy is. For dy = 0 it should be 0."
-            )
-            fix = "Multiply by the upstream gradient."
-            fix += " In `bprop` that is `dout`, the last argument: `out` is the result." * (
-                subject.framework == "mindspore"
+                f"{located(subject, probe, slot, index)} is {number(first.flat[index])} whatever dy is. For "
+                f"dy = 0 it should be 0."
             )
             findings.add("ignores-grad", rule_line(subject, runs[0].seen), message, fix, about=slot)
 
@@ -250,7 +249,7 @@ def _report_overwrite(subject: Subject, probe: Probe, overwrite: Overwrite, find
         change = f"{number(before.flat[index])} becomes {number(after.flat[index])}"
     victim = {"dy": "dy", "saved": "a saved tensor", "result": "the result"}.get(what, f"`{what}`")
     harm = (
-        "A residual branch that shares dy loses its gradient, and under `.sum()` one write changes every element."
+        "A residual branch that shares dy loses its gradient, and under `.sum()` all elements are one."
         if what == "dy"
         else "Whatever reads it next, such as another branch or a second backward, gets the new values."
     )

@@ -8,10 +8,10 @@ from gradsmith.frameworks.checking import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import comparing, lines, source
 from gradsmith.tools.check.conduct import forward_line, rule_line
-from gradsmith.tools.check.findings import Findings, element, number, shown, simplest
+from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes
-from gradsmith.tools.check.subject import Failure, Probe, Run, weights
+from gradsmith.tools.check.runs import Failure, Probe, Run, weights
 
 # A steeper slope may overflow on its way, in sound code.
 _STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
@@ -20,26 +20,25 @@ _EXAMINED = 3
 
 
 def check_finite(probes: Probes, findings: Findings) -> None:
-    subject = probes.subject
-    for probe in _in_every_dtype(probes) if probes.precise else ():
-        run = subject.attempt(probe, np.ones if probe.wide else weights)
-        for slot, gradient in run.gradients.items() if run else ():
-            if run and not np.isfinite(gradient).all() and not findings.has("nonfinite-grad", slot):
+    for probe, run in _in_every_dtype(probes) if probes.precise else ():
+        for slot, gradient in run.gradients.items():
+            if not np.isfinite(gradient).all() and not findings.has("nonfinite-grad", slot):
                 _examine(probes, probe, run, slot, findings)
 
 
-def _in_every_dtype(probes: Probes) -> Iterator[Probe]:
-    subject = probes.subject
-    own = None if subject.data is None else subject.slots[subject.data].dtype
-    for dtype in (None, *(dtype for dtype in subject.adapter.dtypes if dtype != own)):
-        chosen = list(probes.all())
-        if dtype is not None and probes.wide is not None:
-            chosen = [probe for probe in chosen if probe.wide]
-        for probe in chosen:
-            if (dtype or own) == "float16" and subject.data is not None:
-                values = probe.arrays[subject.data]
-                probe = probe.replacing(subject.data, np.sign(values) * np.clip(np.abs(values), *HALF_RANGE))
-            yield probe._replace(dtype=dtype)
+def _in_every_dtype(probes: Probes) -> Iterator[tuple[Probe, Run]]:
+    subject, data = probes.subject, probes.subject.data
+    own = subject.slots[subject.wanted[0] if data is None else data].dtype
+    if own != "float16":
+        yield from probes.runs
+    for dtype in (dtype for dtype in subject.adapter.dtypes if dtype != own or dtype == "float16"):
+        for probe, _ in probes.runs:
+            if dtype == "float16" and data is not None:
+                values = probe.arrays[data]
+                probe = probe.replacing(data, np.sign(values) * np.clip(np.abs(values), *HALF_RANGE))
+            probe = probe._replace(dtype=dtype)
+            if (probe.wide or probes.wide is None) and (run := subject.attempt(probe, weights)):
+                yield probe, run
 
 
 def _examine(probes: Probes, probe: Probe, run: Run, slot: int, findings: Findings) -> None:
@@ -64,13 +63,11 @@ def _examine(probes: Probes, probe: Probe, run: Run, slot: int, findings: Findin
     at = simplest(is_fault, along.start)
     index = int(elements[at])
     value = f"the value is {number(run.values[index])}" if slot in probe.wide else "the value is finite"
-    message = (
-        f"At {shown(subject, probe, slot, index)}, the gradient of {element(subject, probe, slot, index)} is "
-        f"{number(gradient[index])}, though {value} and its slope is finite."
-    )
+    got = number(gradient[index])
+    message = f"{located(subject, probe, slot, index)} is {got}, though {value} and its slope is finite."
     fix = (
-        "Look for inf / inf, 0 / 0 or 0 * inf. Use a form that cannot overflow, such as `sigmoid`, and give the "
-        "branch that `where` drops a safe input."
+        "Look for inf / inf, 0 / 0 or 0 * inf. Use a form that cannot overflow, such as `sigmoid`, and give "
+        "the branch that `where` drops a safe input."
     )
     findings.add("nonfinite-grad", rule_line(subject, run.seen), message, fix, about=slot)
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.checking import Array
+from gradsmith.tools.check.runs import Place, Probe
 from gradsmith.tools.check.source import Line
-from gradsmith.tools.check.subject import Place, Probe, Subject
+from gradsmith.tools.check.subject import Subject
 from gradsmith.tools.layout import Table
 from gradsmith.tools.report import SEVERITIES, Finding, Report, Severity
 
@@ -78,7 +79,7 @@ class CheckReport(Report):
         self.findings = sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity))
         self._name = subject.name
         self._call = f"{subject.framework}, {'made-up' if subject.is_guessed else 'given'} examples"
-        self._inputs = [
+        self._inputs: list[dict[str, Any]] = [
             {"name": slot.name, "dtype": slot.dtype, "shape": list(slot.example.shape)}
             | {"compared": findings.compared[position] if slot.wanted else None}
             for position, slot in enumerate(subject.slots)
@@ -142,6 +143,12 @@ def shown(subject: Subject, probe: Probe, slot: int | None = None, index: int = 
             parts.append(f"{own.name} {_in_full(values)}")
     parts += [f"{name} = {text}" for name, text in _plain_arguments(subject).items()]
     return ", ".join(parts) + (f" in {probe.dtype}" if probe.dtype in ("float16", "bfloat16") else "")
+
+
+def located(subject: Subject, probe: Probe, slot: int, index: int, dy: str = "") -> str:
+    """How a sentence about one element of a gradient begins."""
+    at = shown(subject, probe, slot, index) + (f" and {dy}" if dy else "")
+    return f"At {at}, the gradient of {element(subject, probe, slot, index)}"
 
 
 def element(subject: Subject, probe: Probe, slot: int, index: int) -> str:

@@ -11,11 +11,12 @@ from gradsmith.frameworks.checking import Array
 from gradsmith.tools.check import lines
 from gradsmith.tools.check.conduct import rule_line
 from gradsmith.tools.check.entries import Entries
-from gradsmith.tools.check.findings import Findings, element, number, shown, simplest
+from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.lines import Lines
 from gradsmith.tools.check.opening import Bench, name_of
 from gradsmith.tools.check.probes import BROADCAST, Probes, intervals_around
-from gradsmith.tools.check.subject import EPSILON, Failure, Probe, Subject, weights
+from gradsmith.tools.check.runs import EPSILON, Failure, Probe, weights
+from gradsmith.tools.check.subject import Subject
 
 # Multiples of dy. A rule need not be linear in it.
 _FACTORS = (1.0, -1.0, 2.5)
@@ -29,7 +30,7 @@ _MOST_PARTS = 8
 
 class Difference(NamedTuple):
     probe: Probe
-    index: int
+    element: int
     factor: float
     expected: float
     got: float
@@ -45,7 +46,7 @@ class Verdict(NamedTuple):
 
 def check_first_order(probes: Probes, entries: Entries, bench: Bench, findings: Findings) -> None:
     subject = probes.subject
-    runs = [(probe, run) for probe in probes.all() if (run := subject.attempt(probe, weights))]
+    runs = probes.runs
     moving = {slot for _, run in runs for slot, one in run.gradients.items() if np.nan_to_num(one).any()}
     if not moving:
         fix = "Look for a `detach`, a cast to an integer or a step such as `round`, and give it a rule."
@@ -59,11 +60,11 @@ def check_first_order(probes: Probes, entries: Entries, bench: Bench, findings: 
         findings.compared[slot] = verdict.compared
         if findings.has("ignores-grad", slot):
             continue
+        is_starved = has_rule and subject.slots[slot].is_state and slot not in moving
         is_absent = all(slot not in run.gradients for _, run in runs)
-        if subject.slots[slot].is_state and slot not in moving and has_rule:
-            if verdict.wrong or (is_absent and _matters(probes, slot)):
-                _report_starved(subject, slot, findings)
-                continue
+        if is_starved and (verdict.wrong or (is_absent and _matters(probes, slot))):
+            _report_starved(subject, slot, findings)
+            continue
         if verdict.wrong is None:
             if verdict.on_flat is not None:
                 _report_surrogate(subject, slot, verdict.on_flat, "only where the value is flat", findings)
@@ -91,10 +92,9 @@ def check_second_order(probes: Probes, findings: Findings) -> None:
         return
     for slot in (slot for slot in subject.wanted if not subject.slots[slot].is_state):
         if (found := _judge(probes, slot, first).wrong) is not None:
-            message = (
-                f"At {shown(subject, found.probe, slot, found.index)}, double backward gives {number(found.got)} for "
-                f"{element(subject, found.probe, slot, found.index)}, where the gradient's slope is {found.expected:.4g}."
-            )
+            data = subject.slots[subject.data or 0].name
+            message = f"Double backward is silently wrong. With the gradient of `{data}` as the value: "
+            message += "a" + _evidence(subject, slot, found)[1:]
             fix = (
                 "Compute the gradient from saved inputs or results, or mark the rule `@once_differentiable`."
             )
@@ -163,7 +163,7 @@ def _judge_wide(along: Lines) -> Verdict:
             beside = along.starting_at(along.start + along.step(3e-4))
             wrong &= np.abs(lines.slopes(beside).best - best) < np.abs(unit - best) / 4
             if along.subject.gradient_of is not None:
-                # No framework promises a second derivative at the one point where an `abs` or a `where` turns.
+                # No framework promises a second derivative at the point where an `abs` turns.
                 wrong &= (
                     np.abs(beside.gradient(beside.start, factor) / factor - best) > np.abs(unit - best) / 2
                 )
@@ -219,7 +219,7 @@ def _jumps(probes: Probes, slot: int, wrong: Difference) -> bool:
         return True
     for probe in (wrong.probe, *others[-2:]):
         size = probe.arrays[slot].size
-        elements = np.resize([wrong.index % size, *np.random.default_rng(0).integers(size, size=2)], 6)
+        elements = np.resize([wrong.element % size, *np.random.default_rng(0).integers(size, size=2)], 6)
         along = Lines(subject, probe, slot, np.sort(elements))
         low, high = intervals_around(along.start)
         # The last goes across zero and the first few integers.
@@ -267,15 +267,12 @@ def _surrogate_part(subject: Subject, entries: Entries, bench: Bench) -> str:
 
 def _evidence(subject: Subject, slot: int, found: Difference) -> str:
     dy = f"dy = {number(found.factor)}" if slot in found.probe.wide else "a random dy"
-    return (
-        f"At {shown(subject, found.probe, slot, found.index)} and {dy}, the gradient of "
-        f"{element(subject, found.probe, slot, found.index)} is {found.got + 0:.5g}, and finite differences give "
-        f"{found.expected + 0:.5g}."
-    )
+    start = located(subject, found.probe, slot, found.element, dy)
+    return f"{start} is {found.got + 0:.5g}, and finite differences give {found.expected + 0:.5g}."
 
 
 def _report_wrong(subject: Subject, slot: int, found: Difference, findings: Findings) -> None:
-    fix = 'Derive the rule again. If it is meant to differ, as in gradient reversal, pass `ignore=["wrong-grad"]`.'
+    fix = 'Derive the rule again. If it is meant to differ, as a reversal is, pass `ignore=["wrong-grad"]`.'
     findings.add("wrong-grad", rule_line(subject), _evidence(subject, slot, found), fix, about=slot)
 
 
@@ -291,9 +288,9 @@ def _report_surrogate(subject: Subject, slot: int, found: Difference, how: str, 
 
 def _report_starved(subject: Subject, slot: int, findings: Findings) -> None:
     name = subject.slots[slot].name
-    message = f"The result depends on the parameter `{name}`, but the rule gives it no gradient, so it never learns."
+    message = f"The result depends on the parameter `{name}`, but the rule gives it no gradient."
     fix = (
-        "Pass it as an argument of the Function or Cell that has the rule, and return its gradient. If it is not "
-        "meant to learn, make it a buffer or freeze it."
+        "Pass it as an argument of the Function or Cell that has the rule, and return its gradient. If it is "
+        "not meant to learn, make it a buffer or freeze it."
     )
     findings.add("bypassed-rule", rule_line(subject), message, fix, about=slot)

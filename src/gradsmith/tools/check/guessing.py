@@ -13,7 +13,8 @@ from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.checking import WrongCount
 from gradsmith.language.op import Op
 from gradsmith.tools.check.entries import entries_of
-from gradsmith.tools.check.subject import Failure, Run, Subject, weights
+from gradsmith.tools.check.runs import Failure, Run, weights
+from gradsmith.tools.check.subject import Subject
 
 Shape = tuple[int, ...]
 Build = Callable[[Sequence[Any], Mapping[str, Any]], Subject]

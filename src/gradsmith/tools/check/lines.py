@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.frameworks.checking import Array
-from gradsmith.tools.check.subject import EPSILON, Probe, Subject, rounded, weights
+from gradsmith.tools.check.runs import EPSILON, Probe, rounded, weights
+from gradsmith.tools.check.subject import Subject
 
 # Steps of finite differences, relative to the point. The ratio is not round, so that rounding errors at
 # different steps do not agree by design.
@@ -84,7 +85,7 @@ class Lines:
 
     def rough_slope(self) -> Array:
         step = self.step(_STEPS[1])
-        return (self.value(self.start + step) - self.value(self.start - step)) / (2 * step)
+        return np.asarray((self.value(self.start + step) - self.value(self.start - step)) / (2 * step))
 
 
 class Slopes(NamedTuple):

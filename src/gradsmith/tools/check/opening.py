@@ -19,7 +19,8 @@ from gradsmith.language import dispatch
 from gradsmith.language.op import Op
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import guessing
-from gradsmith.tools.check.subject import Failure, Place, Slot, Subject, argument_names, signature_of, weights
+from gradsmith.tools.check.runs import Failure, Place, Slot, weights
+from gradsmith.tools.check.subject import Subject, argument_names, signature_of
 
 # Those with a tape of their own. Keras runs on one of them.
 _FRAMEWORKS = [name for name in dict.fromkeys(dispatch.FRAMEWORKS.values()) if name not in ("numpy", "keras")]
@@ -65,8 +66,10 @@ class Bench(ExitStack):
             opened = self._opened(given, framework)
             build = functools.partial(self._subject, given, framework, opened)
             if examples:
-                _check_arguments(given, signature_of(opened), examples, kwargs)
                 attempts.append(guessing.tried(build(examples, kwargs)))
+                # Only now, since a decorator may take other arguments than its signature says.
+                if attempts[-1].failure is not None:
+                    _check_arguments(given, signature_of(opened), examples, kwargs)
             else:
                 attempts.append(guessing.guess(signature_of(opened), kwargs, build))
             if attempts[-1].failure is None:
@@ -77,7 +80,7 @@ class Bench(ExitStack):
         return furthest.subject
 
     def open_beside(self, subject: Subject, given: object) -> Reference:
-        """`given` with the subject's arguments. A further parameter takes the subject's state of that name."""
+        """`given` with the subject's arguments. Further ones take the subject's state of their name."""
         self._check_callable(given, "`against`")
         known = ["numpy"] if isinstance(given, Op) else _frameworks_used_by(given)
         failures = []
@@ -190,12 +193,11 @@ def name_of(given: Any) -> str:
 
 
 def _check_arguments(given: object, signature: inspect.Signature, args: Sequence[Any], kwargs: Any) -> None:
-    """A missing argument may come from a decorator, so only the call itself can show that."""
     try:
         if isinstance(given, Op):
             given._definition.signature.bind(args, {name: kwargs[name] for name in kwargs.keys() - {"key"}})
         else:
-            signature.bind_partial(*args, **kwargs)
+            signature.bind(*args, **kwargs)
     except TypeError as error:
         raise GradsmithError(
             f"The examples do not fit `{name_of(given)}({', '.join(signature.parameters)})`: {error}.\n"

@@ -12,7 +12,8 @@ import numpy as np
 
 from gradsmith.frameworks.checking import Array
 from gradsmith.tools.check import guessing, lines
-from gradsmith.tools.check.subject import Probe, Subject, same, weights
+from gradsmith.tools.check.runs import Failure, Probe, Run, same, weights
+from gradsmith.tools.check.subject import Subject
 
 # An elementwise subject gets this many cases in each call. One size means that JAX compiles once.
 LANES = 1024
@@ -122,20 +123,20 @@ class Probes:
             if slot != self._data and self.subject.slots[slot].is_float and _broadcasts(other.shape, shape):
                 exact = np.broadcast_to(self.subject.exact(base, slot), shape)
                 found += [exact, -exact]
+        if self.wide is not None:
+            choice = np.random.default_rng(4).integers(len(found), size=(1, *shape))
+            found = list(np.take_along_axis(np.array(found), choice, 0))
         return self._accepted([base.replacing(self._data, values) for values in found[:12]])
 
     @cached_property
     def edges(self) -> list[Probe]:
-        """The points where the value or the gradient of an elementwise subject jumps."""
-        if self.wide is None or self._data is None:
-            return []
-        found = []
-        for of_gradient in (False, True):
-            along, jumps = self.search(self.wide._replace(dtype=self.precise), self._data, of_gradient)
-            if jumps.found.any():
-                points = _shortest(jumps.low, jumps.high)
-                found.append(along.moved(np.where(jumps.found, points, along.start))._replace(dtype=None))
-        return self._accepted(found)
+        """The points where the gradient of an elementwise subject jumps, as it does at a kink."""
+        return self._at_jumps(of_gradient=True)
+
+    @cached_property
+    def steps(self) -> list[Probe]:
+        """The points where its value jumps."""
+        return self._at_jumps(of_gradient=False)
 
     @cached_property
     def extremes(self) -> list[Probe]:
@@ -164,19 +165,35 @@ class Probes:
                 found += [Probe(arrays)] if run and run.shapes == [BROADCAST] else []
         return found
 
+    @cached_property
+    def outcomes(self) -> list[tuple[Probe, Run | Failure]]:
+        """Of a backward pass on each probe."""
+        return [(probe, self.subject.outcome(probe, weights)) for probe in self.all()]
+
+    @property
+    def runs(self) -> list[tuple[Probe, Run]]:
+        return [(probe, outcome) for probe, outcome in self.outcomes if isinstance(outcome, Run)]
+
     def all(self) -> Iterator[Probe]:
         """Those that give the simplest examples come first."""
         for group in (self.sweeps, self.ties, self.edges, self.ordinary, self.extremes):
             yield from group
 
     def search(self, probe: Probe, slot: int, of_gradient: bool = False) -> tuple[lines.Lines, lines.Jumps]:
-        """Looks for jumps along a wide slot: the data in cells that cover its range, others near their values."""
+        """Looks for jumps along a wide slot: over the whole range of the data, or else near its values."""
         along = lines.Lines(self.subject, probe, slot, np.arange(probe.arrays[slot].size))
         low, high = _cells(along.start.size) if slot == self._data else intervals_around(along.start)
         allowed = self.sweeps[0].arrays[slot]
         if slot == self._data and not self.subject.attempt(along.moved(low)):
             low, high = (np.clip(end, allowed.min(), allowed.max()) for end in (low, high))
         return along, lines.jumps(along, low, high, of_gradient)
+
+    def _at_jumps(self, of_gradient: bool) -> list[Probe]:
+        if self.wide is None or self._data is None:
+            return []
+        along, jumps = self.search(self.wide._replace(dtype=self.precise), self._data, of_gradient)
+        points = np.where(jumps.found, _shortest(jumps.low, jumps.high), along.start)
+        return self._accepted([along.moved(points)._replace(dtype=None)]) if jumps.found.any() else []
 
     def _is_free(self, slot: int) -> bool:
         """Whether an input looks like more data: it has both signs, and is no bound or end of a range."""
@@ -199,8 +216,8 @@ class Probes:
         found = []
         for probe in probes:
             values = probe.arrays[self._data]
-            allowed = [
-                True,
+            allowed: list[Array] = [
+                np.ones(values.shape, bool),
                 values > 0,
                 (values >= 0) & (values <= 1),
                 (values >= own.min()) & (values <= own.max()),

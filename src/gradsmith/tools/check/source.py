@@ -87,7 +87,8 @@ def overwriting(function: Any, what: str) -> Line | None:
         parameters = [one.arg for one in tree.args.args]
         upstream = {"dout"} if "dout" in parameters else set(parameters[1:])
         aliases = upstream if what == "dy" else {what} if what in parameters else set(parameters) - upstream
-        certain, possible = [], []
+        certain: list[ast.AST] = []
+        possible: list[ast.AST] = []
         for node in _in_order(tree):
             if (target := _written_by(node)) is not None:
                 (certain if _root(target) in aliases else possible).append(node)
@@ -140,14 +141,14 @@ def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> Line | None:
 
 
 @lru_cache(maxsize=4)
-def _functions_in(text: str) -> dict[int, ast.FunctionDef]:
+def _functions_in(text: str) -> dict[int, Any]:
     """By the line that their code starts on, which is their first decorator's."""
     try:
         nodes = ast.walk(ast.parse(text))
     except (SyntaxError, ValueError):
         return {}
     return {
-        min(one.lineno for one in (node, *node.decorator_list)): node
+        min([node.lineno, *(one.lineno for one in node.decorator_list)]): node
         for node in nodes
         if isinstance(node, ast.FunctionDef)
     }

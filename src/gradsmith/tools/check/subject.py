@@ -3,115 +3,28 @@
 import inspect
 import math
 import random
-import re
-import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Adapter, Array, Opened, Seen, WrongCount
+from gradsmith.frameworks.checking import Adapter, Array, Opened
 from gradsmith.language.state import FLOAT_DTYPES
-
-EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
-
-# An upstream gradient for all the results end to end: an array, a function of their size, or one number,
-# which is given with stride 0.
-Dy = Array | Callable[[int], Array] | float
-
-
-def rounded(values: Any, dtype: str) -> Array:
-    """The nearest values that `dtype` has, as float64."""
-    if dtype != "bfloat16":
-        return np.asarray(values).astype(dtype).astype(np.float64)
-    fraction, exponent = np.frexp(values)
-    return rounded(np.ldexp(np.rint(fraction * 256) / 256, exponent), "float32")
-
-
-@lru_cache(maxsize=8)
-def weights(size: int) -> Array:
-    """An upstream gradient of both signs, with values that every dtype holds and that read well."""
-    generator = np.random.default_rng(size)
-    return generator.choice([-1.0, 1.0], size) * generator.integers(4, 13, size) / 8
-
-
-class Slot(NamedTuple):
-    """A tensor that the subject reads: an argument, or the state of a layer."""
-
-    name: str
-    dtype: str
-    example: Array
-    wanted: bool  # whether it is differentiated
-    like: Any = None
-    is_state: bool = False
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in FLOAT_DTYPES
-
-
-@dataclass(frozen=True)
-class Place:
-    """Stands for the tensor of a slot among the arguments."""
-
-    slot: int
-
-
-class Probe(NamedTuple):
-    """A value for each slot."""
-
-    arrays: tuple[Array, ...]
-    # The dtype of every float tensor, or None for the examples' own.
-    dtype: str | None = None
-    # The slots whose every element is a case of its own, with its own element of the result.
-    wide: frozenset[int] = frozenset()
-
-    def replacing(self, slot: int, values: Any) -> "Probe":
-        return self._replace(arrays=(*self.arrays[:slot], np.asarray(values), *self.arrays[slot + 1 :]))
-
-
-@dataclass
-class Run:
-    """`values` has all the results end to end."""
-
-    seen: Seen = field(default_factory=Seen)
-    values: Array = field(default_factory=lambda: np.zeros(0))
-    shapes: list[tuple[int, ...]] = field(default_factory=list)
-    dtypes: list[str] = field(default_factory=list)
-    dy: Array | None = None
-    # By slot. One that got no gradient is absent.
-    gradients: dict[int, Array] = field(default_factory=dict)
-
-    @property
-    def live(self) -> Array:
-        """Which of the values claim to have a gradient."""
-        claims = [name in FLOAT_DTYPES and i not in self.seen.constant for i, name in enumerate(self.dtypes)]
-        return np.repeat(claims, [math.prod(shape) for shape in self.shapes])
-
-    def gradient(self, probe: Probe, slot: int) -> Array:
-        return self.gradients.get(slot, np.zeros(probe.arrays[slot].shape))
-
-
-class Failure(Exception):
-    """The subject raised `error`."""
-
-    def __init__(self, error: Exception, run: Run):
-        super().__init__(error)
-        self.error = error
-        self.run = run
-        self.in_backward = run.dy is not None
-        # The first line only, and no address, so that a report is the same each time.
-        said = re.sub(r" at 0x[0-9a-f]+", "", str(error).strip().partition("\n")[0])
-        said = textwrap.shorten(said, 300, placeholder="...")
-        is_ours = isinstance(error, NoTensor | WrongCount)
-        self.summary = said if is_ours else f"{type(error).__name__}: {said}".rstrip(": ")
-
-
-class NoTensor(Exception):
-    pass
+from gradsmith.tools.check.runs import (
+    Dy,
+    Failure,
+    NoTensor,
+    Place,
+    Probe,
+    Run,
+    Slot,
+    rounded,
+    same,
+    weights,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,11 +103,15 @@ class Subject:
         """The value, and with `dy` the gradients. The same seed gives the same draws."""
         return _Pass(self, probe, dy).run(seed, self.adapter.always_seeds or self._draws_by_itself)
 
-    def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | None:
+    def outcome(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | Failure:
         try:
             return self.run(probe, dy, seed)
-        except Failure:
-            return None
+        except Failure as failure:
+            return failure
+
+    def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | None:
+        outcome = self.outcome(probe, dy, seed)
+        return outcome if isinstance(outcome, Run) else None
 
     @cached_property
     def _draws_by_itself(self) -> bool:
@@ -220,13 +137,6 @@ def signature_of(opened: Opened) -> inspect.Signature:
 def argument_names(signature: inspect.Signature, count: int) -> list[str]:
     named = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*named, *(f"x{place or ''}" for place in range(len(named), count))][:count]
-
-
-def same(first: Run, second: Run) -> bool:
-    pairs = zip(
-        (first.values, *first.gradients.values()), (second.values, *second.gradients.values()), strict=False
-    )
-    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
 
 def filled(template: Any, tensors: Sequence[Any]) -> Any:

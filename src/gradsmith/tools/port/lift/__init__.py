@@ -21,8 +21,8 @@ from gradsmith.tools.port.lift import building, parameters, tracing, verifying
 def lift(subject: object, *examples: Any) -> Op[...]:
     """The op that equals an elementwise torch Function, Module or callable, gradient included.
 
-    It takes the same arguments, and then a Module's parameters and buffers. With no examples, they are made up
-    from the signature.
+    It takes the same arguments, and then a Module's parameters and buffers. With no examples, they are
+    made up from the signature.
     """
     if isinstance(subject, Op):
         return subject
@@ -42,8 +42,8 @@ def lift(subject: object, *examples: Any) -> Op[...]:
     for code, meaning in (("mutates-grad", "dy"), ("mutates-input", "an input or a saved tensor")):
         if found := findings.found.get((code, None)):
             warn(
-                f"`{original.name}` overwrites {meaning} ({found.where}). The lifted op computes what that code "
-                f"meant, and modifies nothing.\nRun `gs.check` on the original to see the fault."
+                f"`{original.name}` overwrites {meaning} ({found.where}). The lifted op computes what "
+                f"that code meant, and modifies nothing.\nRun `gs.check` on the original to see the fault."
             )
     for name, shape in traced.shapes.items():
         warn(

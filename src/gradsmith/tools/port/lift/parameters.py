@@ -9,7 +9,8 @@ import numpy as np
 
 from gradsmith.compiler.source import Names
 from gradsmith.frameworks.lifting import Inexpressible
-from gradsmith.tools.check.subject import Place, Slot, Subject, signature_of, weights
+from gradsmith.tools.check.runs import Place, Slot, weights
+from gradsmith.tools.check.subject import Subject, signature_of
 
 REQUIRED: Any = inspect.Parameter.empty
 

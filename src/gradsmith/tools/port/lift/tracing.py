@@ -12,7 +12,8 @@ from gradsmith.compiler.simplify import simplify
 from gradsmith.frameworks.lifting import SCALAR_FIX, Inexpressible, Path, Trace
 from gradsmith.language import dispatch
 from gradsmith.tools.check import source
-from gradsmith.tools.check.subject import Failure, Place, Probe, Run, Subject, weights
+from gradsmith.tools.check.runs import Failure, Place, Probe, Run, weights
+from gradsmith.tools.check.subject import Subject
 from gradsmith.tools.port.lift import parameters
 from gradsmith.tools.port.lift.parameters import Parameter
 

@@ -10,7 +10,8 @@ from gradsmith.language.op import Op
 from gradsmith.tools.check import comparing
 from gradsmith.tools.check.opening import Bench, Reference
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.subject import Place, Subject, weights
+from gradsmith.tools.check.runs import Place, weights
+from gradsmith.tools.check.subject import Subject
 from gradsmith.tools.port.lift import parameters
 from gradsmith.tools.port.lift.parameters import Parameter
 from gradsmith.tools.port.lift.tracing import Traced
@@ -54,8 +55,9 @@ def _compare(probes: Probes, listed: list[Parameter], traced: Traced, lifted: Op
         what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
         if traced.doubts:
             raise traced.doubts[0]
+        shown = evidence.replace("should be", "the trace gives").removesuffix(".")
         raise Inexpressible(
-            f"has a {what} that its trace does not give. {evidence.replace('should be', 'the trace gives')[:-1]}",
+            f"has a {what} that its trace does not give. {shown}",
             "Look for a use of a tensor's size, an element that is never assigned, or NumPy inside it.",
         )
     if probes.wide is None and subject.data is not None and traced.doubts:

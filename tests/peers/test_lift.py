@@ -1,0 +1,62 @@
+"""`gs.lift` on the peers."""
+
+import warnings
+
+import pytest
+import torch
+
+import gradsmith as gs
+from tests.peers.functions import FUNCTIONS
+
+REFUSED = {
+    "snntorch.LeakySpikeOperator": "`grad-count`",
+    "snntorch.StateQuant": "`index`",
+    "snntorch.SpikeTime.FirstSpike": "`transpose`",
+    "snntorch.SpikeTime.MultiSpike": "`transpose`",
+    "spikingjelly.squarewave_fourier_series": "`n` as a Python number",
+    "spikingjelly.KBitQuantizeATGF": "`k` as a Python number",
+    "spikingjelly.LeakyIntegratorStep": "`__rshift__`",
+    "spikingjelly.DSRIFNode.DSRIFFunction": "`select`",
+    "spikingjelly.DSRLIFNode.DSRLIFFunction": "`select`",
+}
+LIFTED = [name for name in FUNCTIONS if name not in REFUSED]
+
+
+@pytest.mark.parametrize("name", LIFTED)
+def test_a_function_lifts_and_verifies(name):
+    function, examples = FUNCTIONS[name]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        op = gs.lift(function, *examples)
+    assert op.__name__ == name.rpartition(".")[2]
+    assert len(caught) == ("Inplace" in name)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_the_rest_are_refused_with_a_reason(name):
+    function, examples = FUNCTIONS[name]
+    with pytest.raises(gs.GradsmithError, match=REFUSED[name]):
+        gs.lift(function, *examples)
+
+
+@pytest.mark.parametrize(
+    ("name", "scalars"),
+    [
+        ("snntorch.ATan", (3.0,)),
+        ("spikingjelly.dSpike", (2.5,)),
+        ("spikingjelly._SurrogateSpike", (2.0, 5)),
+        ("spikingjelly.MultiLevelSpikeCountATGF", (4, 0.0, 2.0)),
+        ("compressai.QReLU", (2, 3)),
+    ],
+)
+def test_other_scalars_give_what_the_original_does(name, scalars):
+    function, examples = FUNCTIONS[name]
+    x = torch.linspace(-5, 5, 41, requires_grad=True)
+    results = gs.lift(function, *examples)(x, *scalars), function.apply(x, *scalars)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, x.detach().cos()) for y in results))
+
+
+def test_a_scalar_that_cannot_be_traced_can_be_supplied():
+    op = gs.lift(lambda x: FUNCTIONS["spikingjelly.KBitQuantizeATGF"][0].apply(x, 2))
+    assert op(0.4) == pytest.approx(1 / 3)

@@ -1,0 +1,168 @@
+"""What a report says, what checking leaves alone, and bad input."""
+
+import copy
+import json
+import random
+import re
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gradsmith as gs
+from tests.tools.check import faulty, sound
+from tests.tools.check.corpus import function, randn, step
+
+X = randn(3, 4)
+
+
+def quick(subject, *examples, **options):
+    return gs.check(subject, *examples, ignore=["unsupported"], **options)
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "line", "words"),
+    [
+        ("mutates-grad", "masked", "dy[x > 1] = 0", r"overwrites dy: at x = 2, \S+ becomes 0"),
+        ("mutates-grad", "alias", "dx *= scratch", "overwrites dy"),
+        ("mutates-input", "forward", "return x.clamp_(-1, 1).round()", "`x`: at x = 2, 2 becomes 1"),
+        ("missing-apply", "class", "return sound.Sign(x)", "makes an instance"),
+        ("bypassed-rule", "forward", "return Round.forward(None, x) + x", "called directly"),
+        ("grad-count", "too few", "return ctx.slope * dy", "expected 2, got 1"),
+        ("crash", "backward", "return 2 * x.clone() * dy", "Backward fails .* AttributeError"),
+        ("leaks-memory", "attribute", "ctx.result = x.exp()", "`ctx.result` holds the result"),
+        (
+            "wrong-second-order",
+            "intermediate",
+            "return dy * ctx.saved_tensors[0]",
+            "at x = 1 .* is 0, .* give 6",
+        ),
+    ],
+)
+def test_a_finding_has_the_line_the_input_and_a_fix(code, name, line, words):
+    subject, examples, options = faulty.FAULTY[code][name]
+    (finding,) = (one for one in quick(subject, *examples, **options).findings if one.code == code)
+    file, number = finding.where.rsplit(":", 1)
+    with open(file, encoding="utf-8") as source:
+        assert source.readlines()[int(number) - 1].strip() == line
+    assert re.search(words, finding.message)
+    assert finding.fix
+
+
+def test_a_wrong_gradient_shows_the_simplest_input_with_both_values():
+    (finding,) = quick(function(torch.square, lambda dy, x: dy * x), X).findings
+    assert "At x = 1 and dy = 1, the gradient of `x` is 1, and finite differences give 2." in finding.message
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "words"),
+    [
+        ("value-mismatch", "zero", "only at edges. At x = 0, it is 0, and should be 1."),
+        ("value-mismatch", "ties", "only at edges. At x = 0.5, it is 1, and should be 0."),
+        ("grad-mismatch", "window", "only at edges. At x = 1 and dy = 1, it is 0, and should be 1."),
+        ("grad-mismatch", "odd edge", "only at edges. At x = 0.737 and dy = 1, it is 0, and should be 1."),
+        ("grad-mismatch", "sign of dy", "that of `lower_bound`. At "),
+    ],
+)
+def test_a_mismatch_says_whether_only_edges_differ(code, name, words):
+    subject, examples, options = faulty.FAULTY[code][name]
+    assert words in quick(subject, *examples, **options).findings[0].message
+
+
+def test_nan_gives_only_a_note_with_no_values():
+    def refuses_nan(x):
+        assert not x.isnan().any()
+        return 2 * x
+
+    keeps_nan = function(lambda x: torch.where(x.isnan(), x, step(x)), lambda dy, x: dy * (x.abs() <= 1))
+    for report in (gs.check(refuses_nan), gs.check(keeps_nan, X, against=gs.ops.sign_ste)):
+        (finding,) = (one for one in report.findings if "a NaN" in one.message)
+        assert report.ok
+        assert finding.severity == "note"
+        assert not re.search(r"\d", finding.message.splitlines()[0])
+
+
+def test_an_op_that_works_under_vmap_and_compile_gets_no_note():
+    assert [finding.code for finding in gs.check(sound.Spike).findings] == ["surrogate"]
+    assert not gs.check(nn.PReLU(4)).findings
+
+
+def test_ignore_drops_an_intended_finding():
+    reversal = function(torch.clone, lambda dy, x: -dy)
+    assert not quick(reversal, X).ok
+    assert not gs.check(reversal, X, ignore=["wrong-grad", "unsupported"]).findings
+
+
+def test_everything_is_left_as_it_was_and_the_report_is_the_same_each_time(capsys):
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2), nn.Dropout(0.2), sound.Neuron(), nn.ReLU(True))
+    x = randn(5, 4).requires_grad_()
+    parameters, state = list(model.parameters()), copy.deepcopy(model.state_dict())
+    generators = random.getstate(), np.random.get_state()[1].copy(), torch.get_rng_state()
+    filters = list(warnings.filters)
+
+    def chatty(x):
+        print("called")
+        return model(x) + random.random() + np.random.random()
+
+    first = quick(chatty, x)
+
+    assert first.ok
+    assert capsys.readouterr().out == ""
+    assert random.getstate() == generators[0]
+    assert np.array_equal(np.random.get_state()[1], generators[1])
+    assert torch.equal(torch.get_rng_state(), generators[2])
+    assert (warnings.filters, sys.getprofile()) == (filters, None)
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert all(
+        new is old and new.grad is None for new, old in zip(model.parameters(), parameters, strict=True)
+    )
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert (model.training, model[3].potential, model[3].calls) == (True, 0.0, [])
+    assert x.grad is None
+    assert torch.equal(x, randn(5, 4))
+    torch.rand(1)
+    with torch.inference_mode():
+        assert quick(chatty, x)._json() == first._json()
+
+
+def test_an_example_survives_a_subject_that_overwrites_it():
+    x = X.clone()
+    assert not quick(faulty.ClampsItsInput, x).ok
+    assert torch.equal(x, X)
+
+
+def test_a_report_prints_and_saves_what_was_compared(tmp_path):
+    report = quick(sound.Dropout)
+    assert re.search(r"torch, made-up examples.*\n.*\n.*\nx +float32 \(3, 4\) +10\d\d\np +0.25", str(report))
+    report.save(tmp_path / "report.json")
+    saved = json.loads((tmp_path / "report.json").read_text())
+    assert (saved["ok"], saved["inputs"][0]["name"], saved["arguments"]) == (True, "x", {"p": "0.25"})
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: gs.check(X), "got a `Tensor` as its subject"),
+        (lambda: gs.check(sound.Sign, against="sign"), "got a `str` as `against`"),
+        (lambda: gs.check(sound.Sign, ignore=["wrong_grad"]), "Did you mean `wrong-grad`"),
+        (lambda: gs.check(sound.Sign, kwargs=[1]), "`kwargs` is a `list`"),
+        (lambda: gs.check(sound.Sign, X, X), r"do not fit `Sign\(x\)`"),
+        (lambda: gs.check(sound.LowerBound, X), "missing a required argument: 'bound'"),
+        (lambda: gs.check(sound.Sign, 0.5), "no float tensor"),
+        (lambda: gs.check(sound.Sign, X.cfloat()), "complex"),
+        (lambda: gs.check(nn.Linear), r"`Linear\(\)` cannot be built"),
+        (lambda: gs.check(nn.LazyLinear(2), X), "has no values yet"),
+        (lambda: gs.check(lambda x: x.view(7, 11)), "No examples could be made up"),
+        (
+            lambda: gs.check(sound.Sign, against=sound.LowerBound),
+            "`against` fails on the arguments of `Sign`",
+        ),
+    ],
+)
+def test_bad_input_names_the_cause_and_the_fix(call, words):
+    with pytest.raises(gs.GradsmithError, match=words) as caught:
+        call()
+    assert len(str(caught.value).splitlines()) == 2
