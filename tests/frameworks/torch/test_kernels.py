@@ -286,3 +286,12 @@ def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
     cache = op._definition.bind((1.0, 1.0), {})[0].graph.cache
     assert max(len(value) for value in cache.values() if isinstance(value, dict)) <= 256
     assert len(compiled) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("name", ["x", "weight"])
+def test_a_nested_tensor_is_refused_after_a_dense_one_of_its_size(name):
+    dense = {"x": torch.ones(2, 3), "weight": torch.ones(2, 3)}
+    gs.ops.prelu(**dense)
+    with pytest.raises(gs.GradsmithError, match=f"`{name}` of `prelu` is a nested tensor"):
+        gs.ops.prelu(**{**dense, name: torch.nested.nested_tensor(list(dense[name]))})

@@ -4,6 +4,7 @@ At small sizes this Python is the whole cost of an op, so a call like a recent o
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from gradsmith.language.value import as_float
 
 DEVICES = ("cpu", "cuda")
 _PLAIN = (Tensor, Parameter)
+_is_nested = attrgetter("is_nested")
 
 
 def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
@@ -34,7 +36,12 @@ def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
         types, pick, are_alike, route = program.graph.cache["torch recent"][hint]
     except KeyError:
         types = None
-    if types != (*map(type, values),) or not are_alike(*pick(values)):
+    # torch 2.13's guard aborts the process if it is shown a nested tensor.
+    if (
+        types != (*map(type, values),)
+        or True in map(_is_nested, given := pick(values))
+        or not are_alike(*given)
+    ):
         if int in map(type, values):
             return call(
                 program, tuple([as_float(value) if type(value) is int else value for value in values])
