@@ -324,3 +324,11 @@ def test_vjp_can_be_differentiated(wanted):
     given[wanted].requires_grad_()
     wave.vjp(dy, x)[0].sum().backward()
     assert_close(given[wanted].grad, (x.sin(), dy * x.cos())[wanted])
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_rule_sees_a_sparse_gradient_summed(create_graph):
+    table = torch.zeros(3, 1, requires_grad=True)
+    rows = torch.nn.functional.embedding(torch.tensor([0, 0, 2]), gs.ops.lower_bound(table, 1.0), sparse=True)
+    dy = torch.tensor([[1.0], [-3], [1]])
+    assert torch.autograd.grad(rows, table, dy, create_graph=create_graph)[0].tolist() == [[-2], [0], [0]]

@@ -86,7 +86,9 @@ def gradients(
         results = run(Task(stage.graph, task.compute, task.compute, task.device), values)
         return [_sum_to(r, inputs.shape_of(like)) for r, (_, like) in zip(results, stage.sums, strict=True)]
 
-    return inputs.rounded(backward.run(dict(known), run_stage))
+    # A sparse `dy`, as from an embedding, names a row once for each use. A rule has to see their sum.
+    dense = {dy: known[dy].to_dense() for dy in backward.dys if known[dy].is_sparse}
+    return inputs.rounded(backward.run({**known, **dense}, run_stage))
 
 
 def _sum_to(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
