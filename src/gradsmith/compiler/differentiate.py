@@ -102,6 +102,13 @@ def nonlinear_rule(graph: Graph, wanted: frozenset[int]) -> str | None:
     return next(iter(reverse.nonlinear), None)
 
 
+def no_forward_mode(name: str) -> GradsmithError:
+    return GradsmithError(
+        f"`{name}` has no forward-mode derivative, because its rule is not linear in `dy`.\n"
+        f"Use reverse mode (`grad`, `vjp` or `jacrev`), or give it a linear rule with `with_grad`."
+    )
+
+
 class _Reverse:
     """One sweep from the outputs to the wanted inputs."""
 
@@ -224,10 +231,7 @@ class _Tangent(_Reverse):
         return [total(terms).closed() for terms in self.incoming[self.graph.inputs[position]].values()]
 
     def through_nonlinear(self, call: Node, gradients: dict[Domain, Gated]) -> None:
-        raise GradsmithError(
-            f"`{call.attr.name}` has no forward-mode derivative, because its rule is not linear in `dy`.\n"
-            f"Use reverse mode (`grad`, `vjp` or `jacrev`), or give it a linear rule with `with_grad`."
-        )
+        raise no_forward_mode(call.attr.name)
 
 
 def _unblocked_arguments(node: Node) -> Sequence[Node]:

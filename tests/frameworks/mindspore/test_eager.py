@@ -121,3 +121,14 @@ def test_a_kernel_that_cannot_load_gives_way_to_the_portable_path(monkeypatch):
 def test_bad_operands_are_named(arguments, message):
     with pytest.raises(gs.GradsmithError, match=message):
         gs.ops.leaky_relu(**arguments(Tensor(f32([1, 2]))))
+
+
+def leaky(x, slope):
+    return gs.ops.leaky_relu(x, slope=slope * 2)
+
+
+def test_a_tensor_option_raises_only_if_its_gradient_is_wanted():
+    x, slope = Tensor(f32([-2, 2])), Tensor(f32(0.25))
+    assert_equal(ms.grad(leaky, 0)(x, slope).asnumpy(), [0.5, 1])
+    with pytest.raises(gs.GradsmithError, match="Option `slope` of `leaky_relu` requires grad"):
+        ms.grad(leaky, 1)(x, slope).asnumpy()

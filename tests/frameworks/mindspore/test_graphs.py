@@ -10,6 +10,7 @@ from gradsmith.frameworks.mindspore import custom
 from tests.conformance.backend import assert_close, assert_equal, f32
 from tests.conformance.backends.mindspore import graph_mode, only
 from tests.conformance.test_cases import not_the_derivative
+from tests.frameworks.mindspore.test_eager import leaky
 from tests.processes import run_python
 
 
@@ -157,3 +158,32 @@ def test_a_white_list_of_libraries_is_respected(monkeypatch, tmp_path):
     assert custom.unavailable() is None
     monkeypatch.setenv("MS_CUSTOM_AOT_WHITE_LIST", str(tmp_path))
     assert "MS_CUSTOM_AOT_WHITE_LIST" in custom.unavailable()
+
+
+def test_a_tensor_option_raises_only_if_its_gradient_is_wanted():
+    @ms.jit
+    def gradient(x, slope, position):
+        return ms.grad(leaky, position)(x, slope)
+
+    x, slope = Tensor(f32([-2, 2])), Tensor(f32(0.25))
+    assert_equal(gradient(x, slope, 0).asnumpy(), [0.5, 1])
+    with pytest.raises(gs.GradsmithError, match="Option `slope` of `leaky_relu` requires grad"):
+        gradient(x, slope, 1).asnumpy()
+
+
+@pytest.mark.parametrize("transform", [lambda f, x: ms.jvp(f, x, x)[1], lambda f, x: ms.jacfwd(f)(x)])
+def test_forward_mode_refuses_a_rule_that_is_not_linear(transform):
+    def value(x):
+        return gs.ops.clip_grad(x, limit=0.5)
+
+    with pytest.raises(gs.GradsmithError, match="`clip_grad` has no forward-mode derivative"):
+        transform(value, Tensor(f32([1, 2]))).asnumpy()
+
+
+def test_forward_mode_allows_such_a_rule_where_no_tangent_reaches_it():
+    weight = ms.Parameter(Tensor(f32(0.5)), "weight")
+
+    def value(x):
+        return gs.ops.prelu(x, gs.ops.lower_bound(weight, 2.0))
+
+    assert_equal(ms.jvp(value, Tensor(f32([-1, 1])), Tensor(f32([3, 4])))[1].asnumpy(), [6, 4])

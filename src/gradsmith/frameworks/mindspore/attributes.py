@@ -112,7 +112,13 @@ class Attributes:
         value = self._plain(name, getattr(self._layer, name))
         if isinstance(value, Tensor):
             held = value if is_live or name in self._layer._params else Tensor(value)
-            return Symbol(source.name(held), value.shape, name_of(value.dtype), is_learned=is_learned(value))
+            return Symbol(
+                source.name(held),
+                value.shape,
+                name_of(value.dtype),
+                is_learned=is_learned(value),
+                is_held=True,
+            )
         if not is_live or not (type(value) is float or name == layers.MODE):
             return value
         if name not in self._live:

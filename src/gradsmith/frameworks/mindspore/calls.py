@@ -83,6 +83,8 @@ def _prepared(program: Program, given: Sequence[Any], for_vjp: bool = False) -> 
         for position, (value, spec) in enumerate(zip(given, this.specs, strict=False))
     ]
     operands.warn_if_lost(program, values, this.dtypes.result)
+    for position in this.tensor_options:
+        values[position] = eager.refusing(values[position], operands.option_needs_gradient(program, position))
     for position in this.integers:
         values[position] = ops.cast(values[position], DTYPES[task.compute])
     values += [ops.cast(ops.rand(spec.shape), DTYPES[task.compute]) for spec in this.specs[len(values) :]]

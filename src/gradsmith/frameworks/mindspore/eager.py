@@ -15,6 +15,7 @@ from gradsmith.compiler.graph import Node
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore import operators, portable
 from gradsmith.frameworks.mindspore.fusing import Compiled
+from gradsmith.frameworks.mindspore.refusals import Refusal
 from gradsmith.frameworks.mindspore.tasks import NUMBER, Route, Task
 from gradsmith.frameworks.mindspore.tensors import DTYPES
 
@@ -38,6 +39,14 @@ def run(task: Task, values: Sequence[Any], arity: int) -> Sequence[Tensor]:
             return _step(task)(values)
         results = Gradsmith.apply(task, arity, *values)
     return results if isinstance(results, tuple) else (results,)
+
+
+def refusing(option: Tensor, error: GradsmithError) -> Tensor:
+    """The option, made to raise if backward is asked for its gradient, or for that of what it came from."""
+    if isinstance(option, ms.Parameter) or not _pynative_executor.requires_grad():
+        return option
+    with _own_precision():
+        return Refusal.apply(option, str(error))
 
 
 def gradients(route: Route, known: Mapping[Node, Any]) -> list[Tensor | None]:
@@ -69,6 +78,8 @@ class Gradsmith(ms._Function):  # type: ignore[misc]
         saved.update(zip(route.plan.bits, results[count:], strict=True))
         tensors = {node: value for node, value in saved.items() if type(value) is not float}
         ctx.state = route, list(tensors), {node: saved[node] for node in saved if node not in tensors}
+        # Any gradient will do for an option, to wake its `Refusal`.
+        ctx.options = {i: values[i] for i in range(arity, len(values)) if ctx.needs_input_grad[2 + i]}
         ctx.save_for_backward(*tensors.values())
         return results[0] if count == 1 else tuple(results[:count])
 
@@ -76,7 +87,10 @@ class Gradsmith(ms._Function):  # type: ignore[misc]
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         route, leaves, numbers = ctx.state
         tensors = zip((*route.plan.backward.dys, *leaves), (*dys, *ctx.saved_tensors), strict=True)
-        return (None, None, *gradients(route, {**numbers, **dict(tensors)}))
+        results = gradients(route, {**numbers, **dict(tensors)})
+        for position, option in ctx.options.items():
+            results[position] = ops.zeros_like(option)
+        return (None, None, *results)
 
 
 def _step(task: Task) -> Step:

@@ -10,9 +10,12 @@ from typing import Any
 
 import mindspore as ms
 
+from gradsmith.compiler.differentiate import no_forward_mode, nonlinear_rule
+from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import operands
 from gradsmith.frameworks.mindspore import cells, custom, fusing, portable, rules
-from gradsmith.frameworks.mindspore.specialise import exported, register, specialise
+from gradsmith.frameworks.mindspore.refusals import RefusalCell
+from gradsmith.frameworks.mindspore.specialise import exported, is_forward_mode, register, specialise
 from gradsmith.frameworks.mindspore.tasks import DYNAMIC, NUMBER, Spec
 from gradsmith.frameworks.mindspore.tensors import Call, Symbol
 from gradsmith.kernels import cpu
@@ -40,6 +43,12 @@ class Source:
     def call(self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
         """Statements that return the op's result."""
         this, statements, names = self._operands(definition, args, kwargs)
+        # MindSpore's forward mode differentiates backward by `dy`, which is right only if it is linear.
+        for position in sorted(this.wanted) if is_forward_mode() else ():
+            if (culprit := nonlinear_rule(this.program.graph, frozenset({position}))) is not None:
+                statements.append(
+                    f"{names[position]} = {self._refusing(no_forward_mode(culprit), names[position])}"
+                )
         try:
             cell = rules.cell(this.task(fused=why_not_fused(this) is None).route(this.wanted))
         except cpu.CannotLoad as error:
@@ -77,11 +86,18 @@ class Source:
             _converted(value, compute if spec.dtype == NUMBER else spec.dtype)
             for value, spec in zip(values, this.specs, strict=False)
         ]
+        for position in this.tensor_options:
+            if not values[position].is_held:
+                error = operands.option_needs_gradient(program, position)
+                expressions[position] = self._refusing(error, expressions[position])
         for like, spec in zip(program.noise, this.specs[len(values) :], strict=True):
             shape = cells.shape_of([names[i] for i in like]) if DYNAMIC in spec.shape else spec.shape
             expressions.append(f"ops.cast(ops.rand({shape}), ms.{compute})")
         this.specs = [Spec((), compute) if spec.dtype == NUMBER else spec for spec in this.specs]
         return this, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
+
+    def _refusing(self, error: GradsmithError, expression: str) -> str:
+        return f"{self.name(RefusalCell(str(error)))}({expression})"
 
 
 def _converted(value: Any, dtype: str) -> str:

@@ -23,6 +23,7 @@ class Target(Protocol):
         """Returns it, for a graph. Its arguments are constants and symbols."""
 
 
+_FORWARD_MODE = ("jvp", "jacfwd", "linearize")
 # A graph can hold a string, but not an object.
 _TARGETS: "weakref.WeakValueDictionary[str, Target]" = weakref.WeakValueDictionary()
 
@@ -74,20 +75,27 @@ def _operand(expression: str, value: Any, dtype: Any) -> Any:
 
 
 def exported() -> Any:
-    """The Cell or function that is being exported, or None.
-
-    MindSpore has no flag for it, and may be compiling on another thread than the caller's.
-    """
-    for innermost in sys._current_frames().values():
-        for frame in _stack(innermost):
-            if frame.f_code.co_name == "export" and frame.f_globals.get("__name__", "").startswith(
-                "mindspore."
-            ):
-                return frame.f_locals["net"]
-    return None
+    """The Cell or function that is being exported, or None."""
+    return next((frame.f_locals["net"] for frame in _callers() if frame.f_code.co_name == "export"), None)
 
 
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+def is_forward_mode() -> bool:
+    """Whether the graph is one that `jvp`, `jacfwd` or `linearize` asked for from Python."""
+    for frame in _callers():
+        # The last two return a function that compiles when it is called, under the name that they gave it.
+        function = frame.f_locals.get("func") if frame.f_code.co_name == "staging_specialize" else None
+        if getattr(function, "__module__", "").startswith("mindspore.") and (
+            function.__qualname__.partition(".")[0] in _FORWARD_MODE
+        ):
+            return True
+    return False
+
+
+def _callers() -> Iterator[FrameType]:
+    """MindSpore's own frames. It has no flag for why it compiles, and may do so on another thread."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_globals.get("__name__", "").startswith("mindspore."):
+                yield frame
+            frame = frame.f_back

@@ -33,6 +33,7 @@ class Symbol:
     dtype: str = NUMBER
     value: float | None = None  # a number's present value, if that is known
     is_learned: bool = False
+    is_held: bool = False  # by a layer, and so not computed from anything
 
 
 def name_of(dtype: Any) -> str:
@@ -59,6 +60,7 @@ class Call:
         # The positions of the integer and bool tensors, which have to be converted.
         self.integers = [position for position, spec in enumerate(specs) if spec != self.specs[position]]
         self.wanted = frozenset(i for i in range(program.arity) if specs[i].dtype != NUMBER)
+        self.tensor_options = [i for i in range(program.arity, len(specs)) if specs[i].dtype in FLOAT_DTYPES]
         try:
             self.shape = broadcast([spec.shape for spec in specs])
         except ValueError:
