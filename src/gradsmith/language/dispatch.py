@@ -68,3 +68,5 @@ def _runner_name(kind: type) -> str:
 # This is all that `torch.compiler.assume_constant_result` does. It has to be here, and without torch, because
 # an op's first call, which imports torch's folder, may already be inside `torch.compile`.
 _runner_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# Likewise `tf.autograph.experimental.do_not_convert`. AutoGraph would follow that import, and log a failure.
+runner.autograph_info__ = None  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import gradsmith as gs
+from gradsmith.language import dispatch
 from tests.conformance.backend import assert_close, assert_equal, f32
 
 scaled_bound = gs.op(lambda w, v: gs.ops.lower_bound(w, 0.11) * v)
@@ -162,3 +163,14 @@ def test_an_option_gets_no_gradient_and_says_so():
 def test_bad_input_is_named(make, message):
     with pytest.raises(gs.GradsmithError, match=message):
         gs.ops.prelu(tf.ones(2), make())
+
+
+def test_the_first_call_may_be_inside_a_tf_function(monkeypatch):
+    monkeypatch.setattr(dispatch, "_NAMES", {})
+    monkeypatch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")
+
+    @tf.function
+    def value(x):
+        return gs.ops.sign_ste(x)
+
+    assert value(tf.constant(-2.0)) == -1
