@@ -15,7 +15,8 @@ from torch import nn
 import gradsmith as gs
 from benchmarks import timing
 
-BATCHES = ((1, 32), (4, 128))
+# Each batch's shape, and how many rounds to time it for.
+BATCHES = {(1, 32): 11, (4, 128): 3}
 CALLS = (100, 1_000, 10_000)
 
 
@@ -39,11 +40,11 @@ def distilbert():
         return loss.item(), model.embeddings.LayerNorm.weight.grad.numpy()
 
     rows = []
-    for shape in BATCHES:
+    for shape, rounds in BATCHES.items():
         plain = partial(step, torch.randint(1000, 20_000, shape))
         contenders = {"plain": plain, "watched": partial(watched, model, plain)}
         timing.assert_agree({name: contender() for name, contender in contenders.items()}, rtol=0, atol=0)
-        times = timing.measure(contenders, rounds=5)
+        times = timing.measure(contenders, rounds=rounds)
         ratio = times["watched"].median / times["plain"].median
         rows.append((f"{shape[0]} x {shape[1]}", times["plain"], times["watched"], f"{ratio:.2f}"))
     timing.show("Forward and backward of DistilBERT", ("tokens", "plain", "watched", "ratio"), rows)
@@ -53,10 +54,12 @@ def calls():
     cell, x = nn.RNNCell(8, 8), torch.randn(4, 8)
 
     def step(count):
-        state = torch.zeros(4, 8)
+        # A loss at every step keeps the gradients from fading into denormals, which are slow.
+        state, loss = torch.zeros(4, 8), 0
         for _ in range(count):
-            state = cell(x, state) + state / 2
-        state.sum().backward()
+            state = cell(x, state)
+            loss = loss + state.sum()
+        loss.backward()
 
     rows = []
     for count in CALLS:

@@ -94,6 +94,12 @@ def test_a_missing_stop_gradient_before_a_child():
     assert found(gs.diff(recording, Parent(lambda x: x)), "error") == [("input-grad", "(model)")]
 
 
+def test_a_layer_that_raises_does_not_spoil_the_next():
+    theirs = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.LayerNorm(6))
+    ours = nn.SequentialCell(faults.Rule(), nn.LayerNorm((6,), epsilon=1e-5))
+    assert found(gs.diff(gs.record(theirs, data()), ours), "error") == [("raised", "0")]
+
+
 def test_mindspore_as_the_reference_with_the_usual_renames():
     layers = (
         nn.Embedding(7, 4),

@@ -118,7 +118,8 @@ def test_stop_and_a_scaler():
     with pytest.raises(gs.GradsmithError, match="Stopped at `1`") as caught:
         watched(mlp(Net(lambda self, x: x * math.nan)), stop=True)
     assert caught.value.inputs["0"].shape == (5, 6)
-    run = watched(mlp(), scaler=ms.amp.StaticLossScaler(4))
+    # LayerNorm's gradient would fail if MindSpore were left inside the `ms.grad` that raised.
+    run = watched(mlp(nn.LayerNorm((6,))), scaler=ms.amp.StaticLossScaler(4))
     assert run.parameters["2.bias"].grad.mean == 5 / 4
 
 

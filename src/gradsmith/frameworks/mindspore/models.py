@@ -87,6 +87,18 @@ def eagerly() -> AbstractContextManager[Any]:
 
 
 @contextmanager
+def recovering() -> Iterator[None]:
+    """After an exception inside `ms.grad`, MindSpore 2.10 takes every later gradient for a nested one."""
+    was_differentiating = executor.grad_flag()
+    try:
+        yield
+    finally:
+        if executor.grad_flag() and not was_differentiating:
+            executor.clear_res()
+            executor.set_grad_flag(False)
+
+
+@contextmanager
 def intercepted(cell: Any, around: Around) -> Iterator[None]:
     """Forward hooks would not do in MindSpore 2.10: a Cell with `bprop` drops them, and `ms.jit` parses them.
 

@@ -70,8 +70,9 @@ class Tape:
                 total = total + product.sum().astype(ms.float32)
             return total
 
-        # Minus zero changes no value, not even a zero.
-        gradients = ms.grad(loss, 0, list(weights) or None)(ms.Tensor(-0.0, ms.float32))
+        with models.recovering():
+            # Minus zero changes no value at all.
+            gradients = ms.grad(loss, 0, list(weights) or None)(ms.Tensor(-0.0, ms.float32))
         return [models.to_numpy(gradient).copy() for gradient in gradients[1]] if weights else []
 
     def constant(self, values: Array, dtype: str) -> Any:

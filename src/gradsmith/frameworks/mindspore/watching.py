@@ -20,7 +20,7 @@ def grad_enabled() -> bool:
 
 @contextmanager
 def listening(cells: Mapping[str, Any], listener: Listener) -> Iterator[None]:
-    with ExitStack() as stack:
+    with models.recovering(), ExitStack() as stack:
         for name, cell in cells.items():
             stack.enter_context(models.intercepted(cell, around(name, listener)))
         yield

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from gradsmith.language.config import kernels_enabled
 NAN, PLUS, MINUS = "NaN", "+inf", "-inf"
 BINS = 16
 # A histogram of more elements than this is estimated from a sample of this size.
-_SAMPLE = 4096
+_SAMPLE = 1024
 # Small enough to stay in cache for all five reductions, and for float32 sums to be accurate.
 _CHUNK = 1 << 15
 # From this size on, the fused kernel is worth compiling.
@@ -183,8 +184,8 @@ def _sample(flat: NDArray[Any], size: int) -> NDArray[Any]:
 def _histogram(flat: NDArray[Any], low: float, high: float) -> tuple[int, ...]:
     width = (high / BINS - low / BINS) or 1.0
     sample = _sample(flat, _SAMPLE).astype(np.float64)
-    places = np.clip(sample / width - low / width, 0, BINS - 1).astype(np.intp)
-    counts = np.bincount(places, minlength=BINS)
-    if sample.size < flat.size:
-        counts = np.diff(counts.cumsum() * flat.size // sample.size, prepend=0)
-    return tuple(counts.tolist())
+    places = np.minimum(sample / width - low / width, BINS - 1).astype(np.intp)
+    counts = np.bincount(places, minlength=BINS).tolist()
+    # Scaled as running totals, so that they add up to the size exactly.
+    totals = [total * flat.size // sample.size for total in accumulate(counts, initial=0)]
+    return tuple(after - before for before, after in pairwise(totals))

@@ -55,8 +55,8 @@ class Trial:
         nudge: Nudge | None = None,
         probed: Collection[int] = (),
     ):
-        self._probed = probed
-        self._harness, self._index, self._module, self._nudge = harness, index, module, nudge
+        self._harness, self._index, self._module = harness, index, module
+        self._nudge, self._probed = nudge, probed
         self._content, self._api = harness.content, harness.stage.api
         self._call = harness.content.calls[index]
         training = harness.recorded[self._call.name].training
@@ -147,6 +147,7 @@ class Trial:
         if self._api.backward_pass() is not None:
             inner = self._repeated(module, arguments)
         else:
+            # The first call is the one on trial.
             inner = self._serve(module, arguments) if self._ran else None
         if inner is None:
             self._protect(module)
@@ -156,7 +157,11 @@ class Trial:
         result = self._harness.templates.get(inner, call.result)
         if not any(map(_is_detached, nested.leaves(call.arguments, Stored).values())):
             return self._made(result, what)
-        return self._made(result, what, lambda gradient: self.suspects.update([inner] * bool(gradient.any())))
+        return self._made(result, what, partial(self._suspect, inner))
+
+    def _suspect(self, inner: int, gradient: Array) -> None:
+        if gradient.any():
+            self.suspects.add(inner)
 
     def _serve(self, module: Any, arguments: dict[Any, Any]) -> int | None:
         """The next recorded call of this module, if there is one."""
@@ -176,7 +181,7 @@ class Trial:
         for path, number in nested.leaves(_without_tensors(call.arguments), (int, float)).items():
             if path in given:
                 numbers = np.array(float(number)), np.array(float(given[path]))
-                self.readings.append(Reading("forward", what.replace("{}", path), *numbers, ("float32",)))
+                self.readings.append(Reading("forward", what.replace("{}", path), *numbers, ("float64",)))
         return inner
 
     def _repeated(self, module: Any, arguments: dict[Any, Any]) -> int | None:
