@@ -48,10 +48,7 @@ def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str],
         elif value is REQUIRED:
             raise GradsmithError(f"Option {subject} has no default.\nPass `{name}=` to the layer.")
         elif isinstance(value, Param):
-            raise GradsmithError(
-                f"Option {subject} is bound to a `gs.Param`, and options get no gradient.\n"
-                f"To learn it, make it a positional input of the op. To save it, bind a `gs.Buffer`."
-            )
+            raise learned_option(signature.name, name)
         elif isinstance(value, Buffer):
             # A buffer is a run-time scalar, whatever the option's kind.
             signature.option(name, value._value)
@@ -63,6 +60,34 @@ def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str],
                 )
         (result.state if isinstance(value, State) else result.plain)[name] = value
     return result
+
+
+def learned_option(op: str, name: str) -> GradsmithError:
+    return GradsmithError(
+        f"Option `{name}` of `{op}` is bound to a learnable parameter, and options get no gradient.\n"
+        f"To learn it, make it a positional input of the op. To save it, bind a `gs.Buffer`."
+    )
+
+
+def binds_input(layer: Any, name: str, value: Any) -> bool:
+    """Whether this assignment binds an input, whose default the layer would otherwise go on using."""
+    if "op" not in vars(layer) or not isinstance(value, numbers.Real):
+        return False
+    signature = layer.op._definition.signature
+    return name in signature.inputs and signature.defaults[name] is not REQUIRED
+
+
+def summary(layer: Any, bound: Sequence[str], kind_of: Callable[[str], str | None]) -> str:
+    """The op and the attributes, for a `repr`. `kind_of` a name is "Param", "Buffer" or None."""
+    parts = [layer.op.__name__]
+    for name in (*bound, *(name for name in layer.op._definition.signature.options if name != MODE)):
+        value, axis = getattr(layer, name), layer._axes.get(name)
+        if (kind := kind_of(name)) is None:
+            parts.append(f"{name}={value!r}")
+        else:
+            shape = None if value.shape is None else tuple(value.shape)  # Gluon may not know it yet
+            parts.append(f"{name}={kind}(shape={shape}{'' if axis is None else f', axis={axis}'})")
+    return ", ".join(parts)
 
 
 def call_inputs(

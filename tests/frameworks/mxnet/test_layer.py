@@ -138,3 +138,10 @@ def test_repr():
 def test_state_in_bfloat16_is_refused():
     with pytest.raises(gs.GradsmithError, match="`weight` has the dtype bfloat16"):
         gs.mxnet.Layer(gs.ops.prelu, weight=gs.Param(1, dtype="bfloat16"))
+
+
+def test_an_option_refuses_a_learnable_parameter():
+    layer = gs.mxnet.Layer(gs.ops.leaky_relu)
+    with pytest.raises(gs.GradsmithError, match="options get no gradient"):
+        layer.slope = mx.gluon.Parameter("slope", shape=(1,))
+    assert layer.slope == 0.01

@@ -220,3 +220,9 @@ def test_grad_mode_inside_every_hook(case, create_graph):
 def test_the_result_may_be_modified_in_place():
     layer = SMOOTH.layer()
     SMOOTH.check_step(lambda x: -layer(x).neg_())
+
+
+def test_arguments_that_do_not_broadcast_are_named():
+    layer = gs.torch.Layer(gs.ops.dynamic_tanh, weight=gs.Param(1.0), bias=0.0)
+    with pytest.raises(gs.GradsmithError, match=r"do not broadcast: `x` \(2,\), `alpha` \(3,\)"):
+        layer(torch.ones(2), torch.ones(3))

@@ -30,7 +30,7 @@ class Layer(nn.Cell):  # type: ignore[misc]
         state, plain, self._axes = layers.bindings(
             op, arguments, lambda name: name in vars(self) or hasattr(Layer, name)
         )
-        vars(self).update(plain)
+        self.__dict__.update(plain)
         for name, description in state.items():
             parameter = Parameter(_tensor(description), name, requires_grad=isinstance(description, Param))
             # `ms.save_checkpoint` saves a Cell's Parameters, and leaves out its buffers.
@@ -44,22 +44,18 @@ class Layer(nn.Cell):  # type: ignore[misc]
         return specialise(self._key, args, kwargs)(args, kwargs)
 
     def extend_repr(self) -> str:
-        names = [
-            *self._attributes.bound(),
-            *(name for name in self.op._definition.signature.options if name != layers.MODE),
-        ]
-        return ", ".join([self.op.__name__, *(f"{name}={self._shown(name)}" for name in names)])
+        return layers.summary(self, self._attributes.bound(), self._kind_of)
 
-    def _shown(self, name: str) -> str:
-        value, axis = getattr(self, name), self._axes.get(name)
-        if not isinstance(value, Tensor):
-            return repr(value)
-        kind = "Param" if is_learned(value) else "Buffer"
-        return f"{kind}(shape={value.shape}{'' if axis is None else f', axis={axis}'})"
+    def _kind_of(self, name: str) -> str | None:
+        if not isinstance(value := getattr(self, name), Tensor):
+            return None
+        return "Param" if is_learned(value) else "Buffer"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_attributes" not in vars(self) or not self._attributes.took_over(name, value):
             super().__setattr__(name, value)
+        if layers.binds_input(self, name, value):
+            self._axes.setdefault(name, None)
 
     def add_flags(self, **flags: Any) -> "Layer":
         # `set_train` comes through here, and writes to `__dict__`.

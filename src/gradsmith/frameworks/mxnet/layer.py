@@ -69,10 +69,15 @@ class Layer(HybridBlock):  # type: ignore[misc]
                 parameter = self._reg_params[name]
                 parameter.set_data(mx.nd.full(parameter.shape, value, dtype=parameter.dtype))
                 return
+            if name in self._options() and isinstance(value, Parameter) and value.grad_req != "null":
+                # A graph could not tell, and would give it zeros.
+                raise layers.learned_option(op.__name__, name)
             if not self._already_has(name, value):
                 self._drop_graphs(name)
             if isinstance(value, Parameter):
                 self._adopt(name, value)
+            if layers.binds_input(self, name, value):
+                self._axes.setdefault(name, None)
         elif op is not None and name == "_name":
             # Only `Block.load` sets this, as it gives a parent the graph from a file.
             _FROZEN.add(self)
@@ -155,13 +160,9 @@ class Layer(HybridBlock):  # type: ignore[misc]
         return {name: parameter for name, parameter in found.items() if parameter not in unsaved}
 
     def __repr__(self) -> str:
-        names = (*self._bound(), *self._options())
-        shown = [self.op.__name__, *(f"{name}={self._shown(name)}" for name in names)]
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return f"{type(self).__name__}({layers.summary(self, self._bound(), self._kind_of)})"
 
-    def _shown(self, name: str) -> str:
-        value, axis = getattr(self, name), self._axes.get(name)
-        if not isinstance(value, Parameter):
-            return repr(value)
-        kind = "Param" if value._differentiable else "Buffer"
-        return f"{kind}(shape={value.shape}{'' if axis is None else f', axis={axis}'})"
+    def _kind_of(self, name: str) -> str | None:
+        if not isinstance(value := getattr(self, name), Parameter):
+            return None
+        return "Param" if value._differentiable else "Buffer"

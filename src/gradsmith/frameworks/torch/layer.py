@@ -42,6 +42,11 @@ class Layer(nn.Module):
             else:
                 self.register_parameter(name, nn.Parameter(_tensor(description)))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if layers.binds_input(self, name, value):
+            self._axes.setdefault(name, None)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         # It stays bound even if pruning or a parametrisation later makes it a plain attribute.
@@ -100,24 +105,21 @@ class Layer(nn.Module):
             if axis is None:
                 return value
             return value.reshape((-1,) + (1,) * (data[0].dim() - 1 - axis if axis >= 0 else -1 - axis))
-        widest = data[0].shape if len(data) == 1 else broadcast([tensor.shape for tensor in data])
+        try:
+            widest = data[0].shape if len(data) == 1 else broadcast([tensor.shape for tensor in data])
+        except (ValueError, RuntimeError):
+            return value  # The op names the inputs that do not fit.
         assert isinstance(value, Tensor)
         shape = layers.aligned_shape(self.op._definition, name, value.shape, axis, widest)
         return value if len(shape) == value.dim() else value.reshape(shape)
 
     def extra_repr(self) -> str:
-        names = [
-            *self._bound(),
-            *(name for name in self.op._definition.signature.options if name != layers.MODE),
-        ]
-        return ", ".join([self.op.__name__, *(f"{name}={self._shown(name)}" for name in names)])
+        return layers.summary(self, self._bound(), self._kind_of)
 
-    def _shown(self, name: str) -> str:
-        value, axis = getattr(self, name), self._axes.get(name)
-        if not isinstance(value, Tensor):
-            return repr(value)
-        kind = "Buffer" if name in self._buffers else "Param"
-        return f"{kind}(shape={tuple(value.shape)}{'' if axis is None else f', axis={axis}'})"
+    def _kind_of(self, name: str) -> str | None:
+        if not isinstance(getattr(self, name), Tensor):
+            return None
+        return "Buffer" if name in self._buffers else "Param"
 
 
 def _initial(state: State) -> Tensor:
