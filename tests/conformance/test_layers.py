@@ -62,6 +62,12 @@ def test_changing_an_option_after_the_graph_is_built_works_or_raises(backend, cl
     assert "`clip`" in refusal
 
 
+def test_a_number_assigned_to_an_input_takes_the_place_of_its_default(backend):
+    model = backend.layer(gs.ops.ternary_ste)
+    model.layer.threshold = 0.5
+    assert_equal(model.step(f32([0.25, 0.75])).value, [0, 1])
+
+
 def test_an_option_named_training_follows_the_mode(backend):
     model, x = backend.layer(gs.ops.rrelu, lower=0.25, upper=0.75), -np.ones(256, np.float32)
     for training in (True, False, True):

@@ -74,3 +74,30 @@ def test_an_exported_model_serves(tmp_path):
     model.export(tmp_path / "served", verbose=False)
     loaded = tf.saved_model.load(tmp_path / "served")
     assert_equal(loaded.serve(f32([[-1, -1]])).numpy(), [[-1, -2]])
+
+
+def test_a_tensor_assigned_to_a_weight_fills_it():
+    layer = gs.keras.Layer(gs.ops.prelu, weight=gs.Param([1, 2], axis=1))
+    layer.weight = keras.ops.convert_to_tensor([3.0, 4.0])
+    with pytest.raises(gs.GradsmithError, match=r"variable of shape \(2,\)"):
+        layer.weight = np.ones(3)
+    assert_equal(layer.get_weights()[0], [3, 4])
+    assert_equal(layer(f32([[-1, -1]])).numpy(), [[-3, -4]])
+
+
+def test_a_tied_weight_takes_the_place_of_the_first(tmp_path):
+    first, second = (gs.keras.Layer(gs.ops.prelu, weight=gs.Param(value)) for value in (3, 5))
+    second.weight = first.weight
+    model = keras.Sequential([keras.Input((1,)), first, second])
+    assert len(model.trainable_weights) == 1
+    model.save_weights(tmp_path / "tied.weights.h5")
+    untied = keras.models.clone_model(model)
+    untied.load_weights(tmp_path / "tied.weights.h5")
+    assert_equal(untied(f32([[-1]])).numpy(), [[-9]])
+
+
+def test_the_op_of_a_traced_layer_cannot_change():
+    layer = gs.keras.Layer(gs.ops.rbf)
+    tf.function(layer, autograph=False)(f32([1]))
+    with pytest.raises(gs.GradsmithError, match="`op` of `rbf` cannot change"):
+        layer.op = gs.ops.silu

@@ -54,7 +54,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         for name, description in state.items():
             setattr(self, name, self._variable(name, description))
         self._descriptions, self._axes = state, axes
-        self._arguments = frozenset({*plain, *state})
+        self._arguments: frozenset[str] = frozenset({*plain, *state})
 
     def _variable(self, name: str, state: State) -> Any:
         return self.add_weight(
@@ -68,27 +68,44 @@ class Layer(keras.Layer):  # type: ignore[misc]
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_arguments", ()):
-            current = getattr(self, name)
-            if isinstance(current, keras.Variable) and isinstance(value, numbers.Real):
-                self._assign(name, current, value)
-                return
-            if self._is_in_graph and not _is_same(current, value):
-                raise GradsmithError(
-                    f"`{name}` of `{self.op.__name__}` cannot change, because Keras has traced this layer "
-                    f"into a graph that would keep the old value.\nTo change a number during training, make "
-                    f"the layer with `{name}=gs.Buffer(...)`. For anything else, make a new layer."
-                )
+        is_new = layers.binds_input(self, name, value)
+        if "_arguments" not in vars(self) or not (is_new or name in self._arguments or name == "op"):
+            super().__setattr__(name, value)
+            return
+        current = getattr(self, name, None)
+        if isinstance(current, keras.Variable) and not isinstance(value, keras.Variable):
+            self._assign(name, current, value)
+            return
+        if self._is_in_graph and not _is_same(current, value):
+            raise GradsmithError(
+                f"`{name}` of `{self.op.__name__}` cannot change, because Keras has traced this layer "
+                f"into a graph that would keep the old value.\nTo change a number during training, make "
+                f"the layer with `{name}=gs.Buffer(...)`. For anything else, make a new layer."
+            )
         super().__setattr__(name, value)
+        if isinstance(current, keras.Variable) and current is not value:
+            # Or it would stay among the weights, and in saved files.
+            self._untrack_variable(current)
+        if is_new:
+            self._axes.setdefault(name, None)
+            self._arguments = self._arguments | {name}
 
-    def _assign(self, name: str, variable: Any, number: numbers.Real) -> None:
+    def _assign(self, name: str, variable: Any, value: Any) -> None:
         # On JAX, Keras 3.16 takes the values out of the variables for an epoch, and then overwrites them.
         if self._is_in_graph and getattr(variable, "_value", True) is None:
             raise GradsmithError(
                 f"`{name}` of `{self.op.__name__}` cannot change now, because `fit` holds its value.\n"
                 f"Change it between epochs, or reach the layer through the callback's `self.model`."
             )
-        variable.assign(keras.ops.full(variable.shape, number, variable.dtype))
+        if isinstance(value, numbers.Real):
+            value = keras.ops.full(variable.shape, value, variable.dtype)
+        elif getattr(value, "shape", None) is None or tuple(value.shape) != tuple(variable.shape):
+            raise GradsmithError(
+                f"`{name}` of `{self.op.__name__}` is a variable of shape {tuple(variable.shape)}, which "
+                f"this `{type(value).__name__}` cannot fill.\n"
+                f"Assign a number, a tensor of that shape, or a variable."
+            )
+        variable.assign(value)
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         definition = self.op._definition
