@@ -34,6 +34,11 @@ def test_vjp_of_integers_gives_floats(backend):
     assert_same(backend.array(dy), f32([4, 6, 10]))
 
 
+def test_vjp_takes_a_numpy_scalar_as_a_number(backend):
+    (dx,) = gs.ops.sign_ste.vjp(np.float32(3), backend.tensor(f32([0.5, 2])))
+    assert_same(backend.array(dx), f32([3, 0]))
+
+
 def test_vjp_refuses_a_dy_of_another_shape(backend):
     with pytest.raises(gs.GradsmithError, match=r"(?s)`rbf.vjp` takes `dy` first.*\(2,\)"):
         gs.ops.rbf.vjp(backend.tensor(f32([1, 2, 3])), backend.tensor(f32([1, 2])))

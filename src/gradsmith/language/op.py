@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
+import numpy as np
+
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.dispatch import load, runner
@@ -58,6 +60,8 @@ class Op(Generic[Parameters]):
 
     def vjp(self, dy: Any, /, *inputs: Any, **options: Any) -> tuple[Any, ...]:
         """The gradient of each input for the upstream gradient `dy`, or None where there is none."""
+        if isinstance(dy, (np.floating, np.integer)):
+            dy = float(dy)  # a number, as it is among the inputs
         gradients: tuple[Any, ...] = runner((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
         return gradients
 
