@@ -132,3 +132,19 @@ def test_a_tensor_option_raises_only_if_its_gradient_is_wanted():
     assert_equal(ms.grad(leaky, 0)(x, slope).asnumpy(), [0.5, 1])
     with pytest.raises(gs.GradsmithError, match="Option `slope` of `leaky_relu` requires grad"):
         ms.grad(leaky, 1)(x, slope).asnumpy()
+
+
+def test_a_bfloat16_option_passes_through_a_gradient():
+    slope = ops.cast(Tensor(f32(0.5)), ms.bfloat16)
+    dx = ms.grad(lambda x, slope: gs.ops.leaky_relu(x, slope=slope))(Tensor(f32([-2, 2])), slope)
+    assert_equal(dx.asnumpy(), [0.5, 1])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recompute_refuses_an_op_only_while_it_draws_noise(reentrant):
+    layer = gs.mindspore.Layer(gs.ops.rrelu, lower=0.25, upper=0.75)
+    gradient = ms.grad(lambda x: ms.recompute(layer, x, use_reentrant=reentrant))
+    assert_equal(gradient(Tensor(f32([-1, 1]))).asnumpy(), [0.5, 1])
+    layer.set_train()
+    with pytest.raises(gs.GradsmithError, match="`rrelu` draws noise inside `recompute`"):
+        gradient(Tensor(f32([-1, 1]))).asnumpy()

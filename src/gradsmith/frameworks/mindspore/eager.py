@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import mindspore as ms
@@ -45,8 +46,14 @@ def refusing(option: Tensor, error: GradsmithError) -> Tensor:
     """The option, made to raise if backward is asked for its gradient, or for that of what it came from."""
     if isinstance(option, ms.Parameter) or not _pynative_executor.requires_grad():
         return option
-    with _own_precision():
-        return Refusal.apply(option, str(error))
+    return Refusal.apply(option, str(error))
+
+
+def is_recomputed() -> bool:
+    """Whether a gradient is being recorded inside `ms.recompute`, or a Cell marked for it."""
+    return bool(_pynative_executor.requires_grad()) and any(
+        frame.f_globals.get("__name__") == "mindspore.common.recompute" for frame, _ in walk_stack(None)
+    )
 
 
 def gradients(route: Route, known: Mapping[Node, Any]) -> list[Tensor | None]:

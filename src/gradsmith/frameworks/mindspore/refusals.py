@@ -18,7 +18,7 @@ class Refusal(ms._Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, value: Tensor, message: str) -> Tensor:
         ctx.message = message
-        return ops.mul(value, ops.ones_like(value))
+        return value
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> NoReturn:
