@@ -56,6 +56,15 @@ def test_a_slice_that_the_loss_modifies_in_place():
     assert_describes(run.calls[0].output_grads["0"], [3.0, 6.0])
 
 
+@pytest.mark.parametrize("view", [nn.Identity, nn.Flatten, lambda: nn.Sequential(nn.Dropout(0))])
+@pytest.mark.parametrize("shape", [(5, 6), (2, 5, 6)], ids=["matrix", "view"])
+def test_a_view_of_the_input_that_the_next_layer_modifies_in_place(view, shape):
+    model, x = nn.Sequential(nn.Linear(6, 4), view(), nn.ReLU(inplace=True)), data(*shape, grad=True)
+    run = watched(model, x)
+    assert_matches_plain(run, model, x)
+    assert run.findings == []
+
+
 def test_keywords_and_a_dict_result():
     model = apply(lambda x: {"a": 2 * x})
     with gs.watch(model) as run:

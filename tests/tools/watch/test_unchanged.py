@@ -220,6 +220,14 @@ def test_torch_func_works_or_names_the_way_out():
     assert watched(inside, data(), memory=False).ok
 
 
+def test_batched_gradients_pass_unread():
+    model = nn.Sequential(mlp(lambda: nn.ReLU(inplace=True)), apply(lambda x: x * x))
+    plain = torch.autograd.functional.jacobian(model, data(2, 2, 6), vectorize=True)
+    with gs.watch(model) as run:
+        assert torch.equal(torch.autograd.functional.jacobian(model, data(2, 2, 6), vectorize=True), plain)
+    assert run.findings == []
+
+
 def test_under_ddp_a_rank_watches_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

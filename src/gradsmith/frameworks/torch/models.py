@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.models import Around, Member, overridden, wrapped
+from gradsmith.frameworks.torch import private
 from gradsmith.frameworks.torch.tensors import name_of
 
 MODEL = nn.Module
@@ -59,6 +60,8 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 def to_numpy(tensor: Tensor) -> NDArray[Any] | None:
     """The values, which may share the tensor's memory, or None if it has none. Narrow floats are widened."""
+    if private.is_batched_gradient(tensor):
+        return None
     tensor = _dense(tensor.detach()).resolve_conj().resolve_neg()
     if tensor.is_meta:
         return None

@@ -97,8 +97,8 @@ def scale_of(scaler: Any) -> float | None:
 
 
 def add(left: Tensor, right: Tensor) -> Tensor:
-    left, right = left.detach(), right.detach()
-    return right + left if left.is_sparse else left + right
+    with torch.no_grad():
+        return right + left if left.is_sparse else left + right
 
 
 def version_of(tensor: Tensor) -> int:
@@ -149,6 +149,9 @@ def base_of(tensor: Tensor) -> Base | None:
     part = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
 
     def cut(gradient: Tensor) -> Tensor:
+        if storage_of(gradient) is None:
+            # A batched gradient, which cannot be read anyway.
+            return gradient
         gradient = gradient.detach()
         if gradient.stride() != whole[1] or gradient.storage_offset():
             gradient = gradient.new_empty_strided(*whole).copy_(gradient)

@@ -8,6 +8,7 @@ No hook may hold a node or a tensor: the garbage collector cannot see a cycle th
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -110,6 +111,7 @@ class Tap:
     def __init__(self, passes: Passes, step: Step, edge: Edge, base: Base | None):
         self._passes = passes
         self.listeners: list[tuple[Flow, str]] = []
+        self.base_key = base.edge.key if base else None
         self._is_modified = base.is_modified if base else lambda: False
         for place, if_modified in [(edge, False), *([(base.edge, True)] if base else [])]:
             hook = partial(self._arrive, place.slot, place.convert, if_modified)
@@ -122,6 +124,8 @@ class Tap:
         figures = self._passes.measure(gradient)
         for flow, path in reversed(self.listeners):
             flow.receive(path, gradient, figures)
+            if if_modified:
+                flow.bypass(path, figures)
         outermost = self.listeners[-1][0].call
         place = f"the gradient that it sends to `{outermost.name}`" if outermost.name else "its gradient"
         self._passes.check(figures, outermost._parent or "(loss)", place, is_summed=True)
@@ -138,6 +142,8 @@ class Flow:
         self._edges: Counter[Hashable] = Counter()
         # The paths of the input and the result that `blocked` compares.
         self.compared: tuple[str, str] | None = None
+        # From the path of a result to that of the input which it is a view of.
+        self.views: dict[str, str] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -199,6 +205,16 @@ class Flow:
             self._live = size_of(figures) - figures.zeros
             if self._live and figures.zeros:
                 self._mask = self._passes.api.to_numpy(gradient) != 0
+
+    def bypass(self, path: str, figures: Statistics) -> None:
+        """A view of an input has been modified in place, so its gradient skips the call's own nodes."""
+        if (source := self.views.get(path)) is None:
+            return
+        if size_of(self.call.inputs[source]) == size_of(figures):
+            self.call.input_grads[source] = replace(figures, shape=self.call.inputs[source].shape)
+            if self._live and self.compared == (source, path):
+                self.call.blocked, self.call._live = 0.0, (self._live, self._live)
+        self._live = 0
 
     def _send(
         self, parts: list[tuple[int, Hashable, Convert]], gradients: tuple[Any, ...], incoming: object

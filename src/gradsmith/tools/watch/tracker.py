@@ -260,6 +260,9 @@ class Tracker:
             place = hooks.serial_of(edge.node), edge.slot
             tap = frame.taps.get(place) or Tap(self._passes, step, edge, hooks.base_of(tensors[path]))
             tap.listeners.append((flow, path))
+            for source, (own, base) in frame.inputs.items():
+                if tap.base_key == (base.edge if base else own).key and not (base and base.is_modified()):
+                    flow.views[path] = source
             (caller or frame).taps[place] = tap
         inputs = {
             path: [edge, base.edge] if base and base.is_modified() else [edge]
