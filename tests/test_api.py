@@ -1,4 +1,4 @@
-"""Programs are written against these. A line of fixtures/api.txt may gain an optional argument, and no more."""
+"""Programs are written against these. A line of fixtures/api.txt may only gain an optional argument."""
 
 import typer
 

@@ -70,9 +70,7 @@ class Loops:
         singles = {node: operand.single for node, operand in inputs.items() if operand.kind in _SINGLE}
         fixed = [node for node in walk(graph.outputs) if node.op != "const" and node.leaves <= singles.keys()]
         once = emit(code, fixed, singles, element, 1)
-        given: dict[Node, Callable[[], Vec]] = {
-            node: partial(code.spread, once[node], lanes) for node in fixed
-        }
+        given = {node: self._invariant(code, once[node], node.is_condition) for node in fixed}
 
         readers = {node: STREAMS[one.kind](one, span) for node, one in inputs.items() if node not in singles}
         writers = [STREAMS[operand.kind](operand, span) for operand in operands[len(inputs) :]]
@@ -83,6 +81,15 @@ class Loops:
                 writer.write(index, values[node])
         code.finish()
         return code
+
+    def _invariant(self, code: Code, single: Vec, is_condition: bool) -> Callable[[], Vec]:
+        if not is_condition:
+            return partial(code.spread, single, self._lanes)
+        # LLVM would rebuild a repeated bit at every turn of the loop, so it travels as a float.
+        element = STORAGE[self._signature.compute]
+        ones = code.vector(ir.Constant(ir.VectorType(element, 1), [1.0]))
+        flags = code.spread(single.select(ones, 0), self._lanes)
+        return lambda: flags > 0
 
     def _whole_vectors(self, code: Code, geometry: Scalar) -> Scalar:
         return code.mul(code.div(code.word(geometry, Header.SIZE), self._lanes), self._lanes)
