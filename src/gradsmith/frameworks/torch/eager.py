@@ -4,7 +4,6 @@ At small sizes this Python is the whole cost of an op, so a call like a recent o
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,7 +24,6 @@ from gradsmith.language.value import as_float
 
 DEVICES = ("cpu", "cuda")
 _PLAIN = (Tensor, Parameter)
-_is_nested = attrgetter("is_nested")
 
 
 def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
@@ -36,12 +34,12 @@ def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
         types, pick, are_alike, route = program.graph.cache["torch recent"][hint]
     except KeyError:
         types = None
-    # torch 2.13's guard aborts the process if it is shown a nested tensor.
-    if (
-        types != (*map(type, values),)
-        or True in map(_is_nested, given := pick(values))
-        or not are_alike(*given)
-    ):
+    if are_same_types := types == (*map(type, values),):
+        given = pick(values)
+        for tensor in given:
+            if tensor.is_nested:
+                return None  # torch 2.13's guard would abort the process.
+    if not are_same_types or not are_alike(*given):
         if int in map(type, values):
             return call(
                 program, tuple([as_float(value) if type(value) is int else value for value in values])
