@@ -174,3 +174,12 @@ def test_our_errors_reach_the_user():
     op = gs.op(lambda x: x if x > 0 else 0)
     with pytest.raises(Exception, match="uses Python's `if`"):
         compiled(lambda x: op(x))(data())
+
+
+def test_a_number_as_dy_may_change_and_none_is_refused():
+    gradient = torch.compile(lambda dy, x: gs.ops.sign_ste.vjp(dy, x)[0], backend="aot_eager")
+    x = torch.tensor([0.5, 2])
+    for dy in (2.0, 3.0, 4, 5):
+        assert gradient(dy, x).tolist() == [dy, 0]
+    with pytest.raises(gs.GradsmithError, match="takes `dy` first"):
+        gradient(None, x)

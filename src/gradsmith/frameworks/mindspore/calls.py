@@ -70,7 +70,7 @@ def _prepared(program: Program, given: Sequence[Any], for_vjp: bool = False) -> 
         # MindSpore 2.10 restores only the generator behind `mint`, which cannot draw on the CPU.
         raise GradsmithError(
             f"`{program.name}` draws noise inside `recompute`, which would draw it anew for backward and so "
-            f"give a wrong gradient.\nCall it outside the recomputed block, or compile the step with `ms.jit`."
+            f"give a wrong gradient.\nCall it outside the recomputed block, or use `ms.jit`."
         )
     kept = program.graph.cache.get("mindspore") or program.graph.cache.setdefault("mindspore", {})
     key = (kernels_enabled() and not cpu.unavailable(), for_vjp, *map(_key, given))

@@ -17,6 +17,7 @@ from gradsmith.frameworks.torch import eager, exporting, general, gpu, portable,
 from gradsmith.frameworks.torch.guards import layout_key
 from gradsmith.frameworks.torch.route import Route
 from gradsmith.language.definition import Definition
+from gradsmith.language.value import as_float
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -40,7 +41,8 @@ def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any
 
 
 def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    if is_dynamo_compiling():
+    # To `compiled.call`, no `dy` means a plain call.
+    if is_dynamo_compiling() and dy is not None:
         from gradsmith.frameworks.torch import compiled
 
         return tuple(compiled.call(definition, args, kwargs, dy))
@@ -91,7 +93,10 @@ def _fx_tracer(values: tuple[Any, ...]) -> Any:
 
 
 def _checked_dy(this: tensors.Call, dy: Any, shape: tuple[int, ...]) -> Tensor:
-    tensor = portable.number(float(dy), this.compute, this.device) if isinstance(dy, int | float) else dy
+    tensor = as_float(dy) if isinstance(dy, int) else dy
+    # `torch.compile` makes a number symbolic once it has changed.
+    if isinstance(tensor, (float, torch.SymFloat, torch.SymInt)):
+        tensor = portable.number(tensor, this.compute, this.device)
     if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_complex():
         try:
             return tensor.expand(shape)
