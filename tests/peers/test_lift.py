@@ -58,5 +58,6 @@ def test_other_scalars_give_what_the_original_does(name, scalars):
 
 
 def test_a_scalar_that_cannot_be_traced_can_be_supplied():
+    gs.lift(lambda x: FUNCTIONS["spikingjelly.squarewave_fourier_series"][0].apply(x, 3, 8.0))
     op = gs.lift(lambda x: FUNCTIONS["spikingjelly.KBitQuantizeATGF"][0].apply(x, 2))
     assert op(0.4) == pytest.approx(1 / 3)

@@ -205,6 +205,13 @@ SOUND = {
     "dropout against the built-in": case(Dropout, X, 0.3, against=functional.dropout),
     "log that refuses": case(Log),
     "log that gives NaN": case(function(torch.log, lambda dy, x: dy / x), X.abs()),
+    "clamped log": case(function(lambda x: x.clamp(min=1e-6).log(), lambda dy, x: dy / x.clamp(min=1e-6)), X),
+    "scaled by the largest": case(
+        function(lambda x: (7 * x / x.abs().max()).round() * x.abs().max(), lambda dy, x: dy), X
+    ),
+    "spikes only": case(
+        function(lambda x: (x != 0).to(x).argmax(0) + x.sum(0), lambda dy, x: -dy * x), (X > 0).float()
+    ),
     "sqrt": case(function(torch.sqrt, lambda dy, x: dy / (2 * x.sqrt())), X.abs()),
     "reciprocal": case(function(torch.reciprocal, lambda dy, x: -dy / (x * x)), X),
     "tan": case(torch.tan),

@@ -86,8 +86,17 @@ def test_nan_gives_only_a_note_with_no_values():
 
 
 def test_an_op_that_works_under_vmap_and_compile_gets_no_note():
-    assert [finding.code for finding in gs.check(sound.Spike).findings] == ["surrogate"]
+    report = gs.check(sound.Spike, kwargs={"mode": "atan"})
+    assert [finding.code for finding in report.findings] == ["surrogate"]
     assert not gs.check(nn.PReLU(4)).findings
+
+
+def test_noise_that_no_seed_controls_is_no_error_and_no_silent_pass():
+    generator = torch.Generator().manual_seed(0)
+    assert quick(lambda x: x * (torch.rand(x.shape, generator=generator) > 0.02), X).ok
+    report = gs.check(lambda x: x + torch.rand(x.shape, generator=generator), X)
+    assert report.ok
+    assert "no gradient was judged" in str(report)
 
 
 def test_ignore_drops_an_intended_finding():

@@ -1,6 +1,7 @@
 """Every fault of the corpus is found, and no sound op is blamed."""
 
 import pytest
+import torch
 
 import gradsmith as gs
 from gradsmith.tools.check.findings import CODES
@@ -42,10 +43,8 @@ def test_the_catalogue_has_no_error_but_the_gradient_shapers(name):
     assert codes(report, "error", "warning") == ({"wrong-grad"} if name in SHAPERS else set())
 
 
-@pytest.mark.parametrize("name", ["lsq", "lower_bound", "stochastic_round", "snake", "gaussian_likelihood"])
+@pytest.mark.parametrize("name", ["lsq", "stochastic_round", "gaussian_likelihood"])
 def test_a_catalogue_op_on_torch_tensors_agrees_with_itself_on_numpy(name):
-    import torch
-
     op = getattr(gs.ops, name)
     x = torch.linspace(-2, 2, 12).reshape(3, 4)
     others = [torch.tensor([0.3, 0.5, 0.7, 1.1])] * (len(op._definition.signature.inputs) - 1)

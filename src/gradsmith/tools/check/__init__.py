@@ -33,6 +33,7 @@ def check(
             reference = None if against is None else bench.open_beside(opened, against)
             conduct.check_backward(probes, findings)
             gradients.check_first_order(probes, entries, bench, findings)
+            gradients.note_if_unjudged(opened, findings)
             gradients.check_second_order(probes, findings)
             extremes.check_finite(probes, findings)
             extremes.check_dtypes(probes, findings)

@@ -57,7 +57,9 @@ def _examine(probes: Probes, probe: Probe, run: Run, slot: int, findings: Findin
     if not elements.size or not subject.attempt(precise):
         return
     along = lines.Lines(subject, precise, slot, elements)
-    is_fault = lines.has_finite_slope(along, _STEEPEST[subject.dtype(probe, slot)])
+    limit, exact = _STEEPEST[subject.dtype(probe, slot)], np.abs(along.gradient(along.start))
+    # A surrogate may be steep where the value is flat, and then has the same right to overflow.
+    is_fault = lines.has_finite_slope(along, limit) & ~(np.isfinite(exact) & (exact > limit))
     if not is_fault.any():
         return
     at = simplest(is_fault, along.start)

@@ -80,6 +80,14 @@ def check_first_order(probes: Probes, entries: Entries, bench: Bench, findings: 
             _report_wrong(subject, slot, verdict.wrong, findings)
 
 
+def note_if_unjudged(subject: Subject, findings: Findings) -> None:
+    """So that a report with no error is not taken for a pass."""
+    if not findings.compared.total():
+        message = "Finite differences gave no verdict at any point, so no gradient was judged."
+        fix = "Give examples in float32 on which it is finite, and draw any noise from the global generator."
+        findings.add("unsupported", subject.name, message, fix, about="unjudged")
+
+
 def check_second_order(probes: Probes, findings: Findings) -> None:
     """The data's gradient is judged as if it were the value. A double backward that raises is not silent."""
     subject = probes.subject
@@ -159,6 +167,9 @@ def _judge_wide(along: Lines) -> Verdict:
         if on_flat.any() and verdict.on_flat is None:
             verdict = verdict._replace(on_flat=_difference(along, on_flat, factor, 0 * unit, gradient))
         if wrong.any():
+            # Noise that no seed controls gives another gradient each time.
+            for _ in range(2):
+                wrong &= np.isclose(along.gradient(along.start, factor), gradient, rtol=1e-4, atol=slack)
             # Rounding errors can agree by chance, but not at two points.
             beside = along.starting_at(along.start + along.step(3e-4))
             wrong &= np.abs(lines.slopes(beside).best - best) < np.abs(unit - best) / 4
@@ -179,7 +190,7 @@ def _judge_narrow(along: Lines) -> Verdict:
     excess = np.nan_to_num(np.abs(units - rough).max(0) - _RELATIVE_TOLERANCE * np.abs(rough), posinf=0)
     order = [index for index in np.argsort(-excess, kind="stable") if excess[index] > 0]
     suspects = [*[i for i in order if rough[i]][:_EXAMINED], *[i for i in order if not rough[i]][:1]]
-    verdict = Verdict(int(np.isfinite(rough).sum()) - len(suspects))
+    verdict = Verdict(int(np.isfinite(rough).sum()) - len(order))
     if not suspects:
         return verdict
     subject, probe, slot, elements = along.subject, along.probe, along.slot, along.elements[suspects]
