@@ -145,3 +145,9 @@ def test_an_option_refuses_a_learnable_parameter():
     with pytest.raises(gs.GradsmithError, match="options get no gradient"):
         layer.slope = mx.gluon.Parameter("slope", shape=(1,))
     assert layer.slope == 0.01
+
+
+def test_a_buffer_takes_a_number_before_initialize():
+    layer = gs.mxnet.Layer(gs.ops.leaky_relu, slope=gs.Buffer(0.25))
+    layer.slope = 0.5
+    assert at_minus_one(parent_of(layer)) == [-0.5, -0.5]

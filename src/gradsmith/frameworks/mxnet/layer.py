@@ -67,7 +67,10 @@ class Layer(HybridBlock):  # type: ignore[misc]
             if name in self._reg_params and isinstance(value, numbers.Real):
                 # Graphs read a parameter as they run, so nothing has to be rebuilt.
                 parameter = self._reg_params[name]
-                parameter.set_data(mx.nd.full(parameter.shape, value, dtype=parameter.dtype))
+                if parameter._data is None:
+                    parameter.init = mx.init.Constant(float(value))
+                else:
+                    parameter.set_data(mx.nd.full(parameter.shape, value, dtype=parameter.dtype))
                 return
             if name in self._options() and isinstance(value, Parameter) and value.grad_req != "null":
                 # A graph could not tell, and would give it zeros.
