@@ -223,6 +223,7 @@ CAPTURED = torch.arange(4.0)
         (function(torch.clone, lambda dy, x: dy / dy.norm()), (X,), "uses `linalg_vector_norm`"),
         (lambda x: x if x.min() > -1e30 else -x, (), "branches on data.*`min`"),
         (lambda x: x if x > 0 else -x, (torch.tensor(1.0),), "branches on data"),
+        (lambda x: x * torch.rand(1), (), "shares one draw of `rand` among elements"),
         (lambda x: x.flip(0), (), "uses `flip`"),
         (lambda x: x.t() + x, (), "uses `t`"),
         (lambda x: torch.lgamma(x), (), "uses `lgamma`"),

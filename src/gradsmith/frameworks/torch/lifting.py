@@ -54,8 +54,9 @@ def trace(forward: Forward, tensors: Sequence[Tensor], wanted: Sequence[int], pa
             with checking_graph.audited([result], Seen()):
                 found = torch.autograd.grad(result, sources, dy, allow_unused=True)
     gradients = {i: tracer.formula(one) for i, one in zip(wanted, found, strict=True) if one is not None}
-    for deed in tracer.unused.values():
-        raise deed
+    shared = [deed for size, deed in tracer.draws if size != result.numel()]
+    if refusals := [*tracer.unused.values(), *shared]:
+        raise refusals[0]
     return Trace(value, gradients, changed, tracer.shapes, tracer.doubts)
 
 
@@ -72,6 +73,8 @@ class _Tracer(TorchDispatchMode):
         # Python numbers that stand for formulas, and the deeds of those that have not come back.
         self._tokens: dict[float, Node] = {}
         self.unused: dict[float, Inexpressible] = {}
+        # The size of each draw, and the deed that it is if elements have to share it.
+        self.draws: list[tuple[int, Inexpressible]] = []
         self.shapes: dict[Node, tuple[int, ...]] = {}
         self.doubts: list[Inexpressible] = []
 
@@ -145,6 +148,7 @@ class _Tracer(TorchDispatchMode):
         if name in ("index_put", "_index_put_impl"):
             return self._assigned(*args[:4])
         if name in table.RANDOM:
+            self.draws.append((result.numel(), self._deed(f"shares one draw of `{name}` among elements")))
             given = [self._read(one).node for one in args if isinstance(one, Tensor | float | int)]
             return self._cast(_Value(table.RANDOM[name](self.path.draw, *given)), result)
         is_logic = result.dtype == torch.bool and name in table.ON_BOOLS
