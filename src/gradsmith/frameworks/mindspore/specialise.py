@@ -81,14 +81,15 @@ def exported() -> Any:
 
 def is_forward_mode() -> bool:
     """Whether the graph is one that `jvp`, `jacfwd` or `linearize` asked for from Python."""
-    for frame in _callers():
-        # The last two return a function that compiles when it is called, under the name that they gave it.
-        function = frame.f_locals.get("func") if frame.f_code.co_name == "staging_specialize" else None
-        if getattr(function, "__module__", "").startswith("mindspore.") and (
-            function.__qualname__.partition(".")[0] in _FORWARD_MODE
-        ):
-            return True
-    return False
+    # Each makes a function of its own, and `ms.jit` compiles that. The last two have returned by then.
+    compiled = (
+        frame.f_locals.get("func") for frame in _callers() if frame.f_code.co_name == "staging_specialize"
+    )
+    return any(
+        str(getattr(function, "__module__", "")).startswith("mindspore.")
+        and getattr(function, "__qualname__", "").partition(".")[0] in _FORWARD_MODE
+        for function in compiled
+    )
 
 
 def _callers() -> Iterator[FrameType]:

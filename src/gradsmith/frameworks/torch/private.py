@@ -27,7 +27,7 @@ _included_keys = _find("_C._dispatch_tls_local_include_set")
 _key_set = _find("_C.DispatchKeySet")
 _find("_C.DispatchKeySet.raw_repr")
 _usual_keys = [_find("_C.DispatchKey.BackendSelect"), _find("_C.DispatchKey.ADInplaceOrView")]
-_function_base = _find("_C._FunctionBase")
+_find("_C._FunctionBase")
 _find("autograd.forward_ad._current_level")
 _is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
 _transforms = _find("_C._functorch.get_interpreter_stack")
