@@ -101,3 +101,8 @@ def test_extreme_parameters_stay_finite(op, options, dtype):
 def test_a_bad_option_is_named(op, options, message):
     with pytest.raises(gs.GradsmithError, match=message):
         op(1.0, **options)
+
+
+def test_the_likelihood_has_its_true_curvature_at_the_mean():
+    curvature = torch.func.grad(torch.func.grad(lambda x: ops.gaussian_likelihood(x, 0.0, 1.0)))
+    assert curvature(torch.tensor(0.0)).item() == pytest.approx(-np.exp(-1 / 8) / np.sqrt(2 * np.pi))

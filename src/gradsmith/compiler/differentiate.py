@@ -56,6 +56,14 @@ class Backward:
     def reads(self, node: Node) -> bool:
         return any(node in stage.graph.inputs for stage in self.stages)
 
+    def positions_read(self, forward: Graph) -> tuple[int, ...]:
+        return tuple(position for position, node in enumerate(forward.inputs) if self.reads(node))
+
+    def finished_by(self, node: Node) -> int | None:
+        """The input whose whole gradient this one sum is, if any. A kernel can round that at once."""
+        writers = sum(one.leaf is node for stage in self.stages for one in stage.sums)
+        return self.gradients.index(node) if writers == 1 and node in self.gradients else None
+
     def run(self, known: dict[Node, T], run_stage: Callable[[Stage, list[T]], Sequence[T]]) -> list[T | None]:
         """The gradients, given a tensor for every leaf read and a function that returns a stage's sums."""
         known = dict(known)

@@ -26,6 +26,12 @@ def plan(graph: Graph, usage: Usage) -> Plan:
     return result
 
 
+def plan_without_bits(graph: Graph, usage: Usage) -> Plan:
+    """For a backward with no forward kernel to pack conditions: it reads the inputs themselves."""
+    backward = differentiate(graph, usage)
+    return Plan(graph, backward.positions_read(graph), (), backward)
+
+
 def _plan(graph: Graph, usage: Usage) -> Plan:
     backward = differentiate(graph, usage)
     bits: dict[Node, Node] = {}
@@ -36,7 +42,7 @@ def _plan(graph: Graph, usage: Usage) -> Plan:
         conditions = _conditions_to_save(first.graph, frozenset(graph.inputs), full)
         bits = {condition: leaf("bit", is_condition=True) for condition in conditions}
         backward = replace(backward, stages=(_reading_bits(first, graph, bits), *later))
-    saved = tuple(position for position, node in enumerate(graph.inputs) if backward.reads(node))
+    saved = backward.positions_read(graph)
     return Plan(
         Graph(graph.name, graph.inputs, (*graph.outputs, *bits)), saved, tuple(bits.values()), backward
     )

@@ -1,9 +1,13 @@
 """An op as frameworks run it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from gradsmith.compiler.formula import Formula, complete
 from gradsmith.compiler.graph import Graph
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,13 @@ class Program:
     @property
     def name(self) -> str:
         return self.graph.name
+
+    def with_noise(self, shapes: Sequence[T], broadcast: Callable[[list[T]], T]) -> list[T]:
+        """The shapes of the inputs and options, followed by those of the draws."""
+        found = list(shapes)
+        for like in self.noise:
+            found.append(broadcast([found[position] for position in like]))
+        return found
 
     def label(self, position: int) -> str:
         """The name of an input, option or draw."""

@@ -28,8 +28,7 @@ def backward_of(program: Program) -> Backward:
 
 def saved(program: Program) -> tuple[int, ...]:
     """The positions of the operands that backward reads."""
-    backward = backward_of(program)
-    return tuple(position for position, node in enumerate(program.graph.inputs) if backward.reads(node))
+    return backward_of(program).positions_read(program.graph)
 
 
 def forward(module: Module, graph: Graph, spelling: Spelling, role: str = "forward") -> str:

@@ -70,6 +70,10 @@ def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
         raise not_broadcastable(program, shapes) from None
 
 
+def with_noise(program: Program, shapes: Sequence[Shape]) -> list[Shape]:
+    return program.with_noise(shapes, lambda some: np.broadcast_shapes(*some))
+
+
 def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithError:
     listed = ", ".join(
         f"`{program.label(i)}` {tuple(shape)}" for i, shape in enumerate(shapes[: program.arity])

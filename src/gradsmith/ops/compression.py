@@ -37,5 +37,6 @@ def gaussian_likelihood(
     `scale` and the result each pass through `lower_bound`, with its rule, which is not linear in `dy`.
     From Ballé et al., "Variational image compression with a scale hyperprior" (2018).
     """
-    distance, scale = abs(x - mean), lower_bound(scale, scale_bound)
+    # Not `abs`, whose slope of 0 at the mean would make the second derivative 0 there.
+    distance, scale = gs.where(x >= mean, x - mean, mean - x), lower_bound(scale, scale_bound)
     return lower_bound(_tail(distance - 0.5, scale) - _tail(distance + 0.5, scale), likelihood_bound)

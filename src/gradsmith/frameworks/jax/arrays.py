@@ -73,8 +73,7 @@ def checked(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, 
         shape = jnp.broadcast_shapes(*shapes)
     except (TypeError, ValueError):
         raise operands.not_broadcastable(program, shapes) from None
-    for like in program.noise:
-        shapes.append(jnp.broadcast_shapes(*(shapes[position] for position in like)))
+    shapes = program.with_noise(shapes, lambda some: jnp.broadcast_shapes(*some))
     return Call(program, values, dtypes, shapes, shape, key)
 
 

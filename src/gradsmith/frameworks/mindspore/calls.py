@@ -11,6 +11,7 @@ from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import explain as explaining
 from gradsmith.frameworks import operands
+from gradsmith.frameworks.caches import keep
 from gradsmith.frameworks.mindspore import eager, fusing, operators
 from gradsmith.frameworks.mindspore.tasks import NUMBER, Task
 from gradsmith.frameworks.mindspore.tensors import DTYPES, Call, is_learned
@@ -18,9 +19,6 @@ from gradsmith.kernels import cpu
 from gradsmith.kernels.layout import ITEM_SIZE
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.definition import Definition
-
-# Shapes may never repeat, so what is kept by shape is bounded. Kernels are kept apart, and not by shape.
-_KEPT = 256
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -76,11 +74,10 @@ def _prepared(program: Program, given: Sequence[Any], for_vjp: bool = False) -> 
     key = (kernels_enabled() and not cpu.unavailable(), for_vjp, *map(_key, given))
     found = kept.get(key)
     if found is None:
-        if len(kept) >= _KEPT:
-            kept.clear()
         this = Call(program, given)
         fused = fusing.why_not(this, kernels_enabled()) is None
-        found = kept[key] = this, this.task(fused=fused, result=this.dtypes.compute if for_vjp else None)
+        task = this.task(fused=fused, result=this.dtypes.compute if for_vjp else None)
+        found = keep(kept, key, (this, task))
     this, task = found
     values = [
         operands.number(program, position, value, "mindspore")

@@ -12,6 +12,7 @@ from mindspore import nn, ops
 
 from gradsmith.frameworks import checking
 from gradsmith.frameworks.checking import Array, Entry, Forward, Function, Held, Opened, Seen, Upstream
+from gradsmith.frameworks.mindspore import models
 from gradsmith.frameworks.mindspore.tensors import name_of
 
 _OWN_ATTRIBUTES = frozenset(vars(nn.Cell()))
@@ -107,7 +108,7 @@ class Adapter(checking.Adapter):
             return tuple(result * dy for result, dy in pairs if dy is not None)
 
         differentiate = ops.GradOperation(get_all=True, get_by_list=True)
-        with _audited(self, self._layers, seen):
+        with models.recovering(), _audited(self, self._layers, seen):
             of_inputs, of_weights = differentiate(loss, ms.ParameterTuple([tensors[i] for i in weights]))(
                 *(tensors[i] for i in inputs)
             )

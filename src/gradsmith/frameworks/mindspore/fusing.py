@@ -21,16 +21,10 @@ def why_not(this: Call, is_enabled: bool) -> str | None:
         return "a size is dynamic"
     if 0 in this.shape:
         return "the result is empty"
-    return cpu.unavailable() or _why_too_large(this)
-
-
-def _why_too_large(this: Call) -> str | None:
-    from gradsmith.kernels.cpu.kernel import is_too_large
-
     route = this.task(fused=True).route(this.wanted)
-    if any(is_too_large(task.graph) for task in (route.forward, *route.stages.values())):
-        return "the op is too large to compile quickly"
-    return None
+    return next(
+        filter(None, (cpu.why_not(task.graph) for task in (route.forward, *route.stages.values()))), None
+    )
 
 
 class Compiled:

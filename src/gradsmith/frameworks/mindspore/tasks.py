@@ -7,16 +7,15 @@ from our rules, and never from MindSpore's.
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.compiler.differentiate import Stage, Usage, differentiate
+from gradsmith.compiler.differentiate import Stage, Usage
 from gradsmith.compiler.graph import Graph, Node
-from gradsmith.compiler.plan import Plan, plan
+from gradsmith.compiler.plan import plan, plan_without_bits
 from gradsmith.frameworks.operands import Shape
 from gradsmith.kernels.layout import Access, Frame, Kind
 
@@ -92,13 +91,7 @@ class Route:
 
     def __init__(self, task: Task, wanted: frozenset[int], with_bits: bool):
         self.task, self.wanted = task, wanted
-        graph, usage = task.graph, task.usage(wanted)
-        if with_bits:
-            self.plan = plan(graph, usage)
-        else:
-            backward = differentiate(graph, usage)
-            saved = tuple(position for position, node in enumerate(graph.inputs) if backward.reads(node))
-            self.plan = Plan(graph, saved, (), backward)
+        self.plan = (plan if with_bits else plan_without_bits)(task.graph, task.usage(wanted))
         outputs = [*task.outputs, *[Spec(task.shape, BITS)] * len(self.plan.bits)]
         self.forward = Task(self.plan.forward, task.inputs, outputs, task.shape, task.compute, task.fused)
 
@@ -108,12 +101,9 @@ class Route:
         task, backward = self.task, self.plan.backward
         specs = dict(zip((*backward.dys, *self.plan.bits), self.forward.outputs, strict=True))
         specs.update(zip(task.graph.inputs, task.inputs, strict=True))
-        sums = [one for stage in backward.stages for one in stage.sums]
-        writers = Counter(node for node, _ in sums)
-        final = dict(zip(backward.gradients, task.inputs, strict=True))
-        for node, like in sums:
-            # A gradient that one kernel writes alone is rounded there.
-            dtype = final[node].dtype if task.fused and node in final and writers[node] == 1 else task.compute
+        for node, like in (one for stage in backward.stages for one in stage.sums):
+            finished = backward.finished_by(node) if task.fused else None
+            dtype = task.compute if finished is None else task.inputs[finished].dtype
             specs[node] = Spec(broadcast([task.inputs[position].shape for position in like]), dtype)
         return specs
 

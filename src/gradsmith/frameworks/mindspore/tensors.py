@@ -65,9 +65,8 @@ class Call:
             self.shape = broadcast([spec.shape for spec in specs])
         except ValueError:
             raise operands.not_broadcastable(program, [spec.shape for spec in specs]) from None
-        for like in program.noise:
-            shape = broadcast([self.specs[position].shape for position in like])
-            self.specs.append(Spec(shape, self.dtypes.compute))
+        drawn = program.with_noise([spec.shape for spec in specs], broadcast)[len(specs) :]
+        self.specs += [Spec(shape, self.dtypes.compute) for shape in drawn]
 
     def task(self, *, fused: bool, result: str | None = None) -> Task:
         output = Spec(self.shape, result or self.dtypes.result)

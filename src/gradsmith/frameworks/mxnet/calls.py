@@ -12,7 +12,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import explain as explaining
 from gradsmith.frameworks import layers, operands
 from gradsmith.frameworks.mxnet import extension, portable, schedule, steps, tensors
-from gradsmith.frameworks.mxnet.form import Axis, with_noise
+from gradsmith.frameworks.mxnet.form import Axis
 from gradsmith.frameworks.mxnet.tensors import Call
 from gradsmith.language.definition import Definition
 
@@ -42,7 +42,7 @@ def run_in_mode(
 
 
 def _run(this: Call) -> Any:
-    if any(0 < abs(number) <= operands.ROUNDS_TO_ZERO["float16"] for number in this.numbers):
+    if any(0 < abs(number) <= operands.LARGEST_LOST for number in this.numbers):
         operands.warn_if_lost(this.program, this.values, this.form.dtypes(this.dtype_names()).result)
     if not _path(this).is_extension:
         return this.styled(portable.call(this))
@@ -70,7 +70,7 @@ def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, 
     form, program, names = this.form, this.program, this.dtype_names()
     dtypes, shape = form.dtypes(names), _shape(this)
     aligned = form.shapes([array.shape for array in this.tensors])
-    shapes = with_noise(program, aligned)
+    shapes = operands.with_noise(program, aligned)
     stored = [*form.by_operand(names, None), *["float32"] * len(program.noise)]
     sizes = [
         math.prod(own) * np.dtype(name).itemsize if name else 0

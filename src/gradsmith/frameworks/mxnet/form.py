@@ -10,8 +10,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import layers, operands
@@ -106,14 +104,6 @@ class Form(NamedTuple):
 
 def axis_in(data: Shape, axis: Axis) -> int | None:
     return min(1, len(data) - 1) if isinstance(axis, str) else axis
-
-
-def with_noise(program: Program, shapes: Sequence[Shape]) -> list[Shape]:
-    """The shapes of a program's inputs and options, followed by those of its draws."""
-    result = list(shapes)
-    for like in program.noise:
-        result.append(np.broadcast_shapes(*(result[position] for position in like)))
-    return result
 
 
 # What this process has written. It finds its ops here, since a name may be missing or given to another op.

@@ -14,7 +14,7 @@ from gradsmith.compiler.program import Program
 from gradsmith.frameworks import operands
 from gradsmith.frameworks.mxnet import dialect, prelude, schedule
 from gradsmith.frameworks.mxnet.extension import node_name
-from gradsmith.frameworks.mxnet.form import CHANNELS, Axis, with_noise
+from gradsmith.frameworks.mxnet.form import CHANNELS, Axis
 from gradsmith.frameworks.mxnet.tensors import TENSOR, Call
 from gradsmith.frameworks.operands import Shape
 
@@ -54,7 +54,7 @@ def vjp(this: Call, dy: Any) -> tuple[Any, ...]:
         values += run.noise(program, values)
         shapes: list[Shape] = [(1,) if isinstance(value, TENSOR) else () for value in values]
         if not this.is_symbolic:
-            shapes = with_noise(program, this.form.shapes([array.shape for array in this.tensors]))
+            shapes = operands.with_noise(program, this.form.shapes([array.shape for array in this.tensors]))
         usage = operands.usage(schedule.wanted(this.form), shapes, operands.result_shape(program, shapes))
         backward = differentiate(program.graph, usage)
         constants = set(program.graph.inputs[program.arity :])

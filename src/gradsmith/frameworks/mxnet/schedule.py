@@ -1,7 +1,6 @@
 """Turns an op's plan into the extension's forward and backward passes, for given shapes and dtypes."""
 
 import struct
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from gradsmith.compiler.graph import Node
 from gradsmith.compiler.plan import Plan, plan
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks import operands
-from gradsmith.frameworks.mxnet.form import Form, with_noise
+from gradsmith.frameworks.mxnet.form import Form
 from gradsmith.frameworks.mxnet.steps import BITS, Arena, Pass, Place, Value
 from gradsmith.frameworks.operands import Shape
 
@@ -26,7 +25,7 @@ def wanted(form: Form) -> list[int]:
 def planned(form: Form, program: Program, shapes: Sequence[Shape]) -> Plan:
     """`shapes` are those of the inputs and float options."""
     shape = operands.result_shape(program, shapes)
-    return plan(program.graph, operands.usage(wanted(form), with_noise(program, shapes), shape))
+    return plan(program.graph, operands.usage(wanted(form), operands.with_noise(program, shapes), shape))
 
 
 def kept(form: Form) -> list[int]:
@@ -71,7 +70,8 @@ class _Mode:
             self._operand(name, shape, dtypes) for name, shape in zip(form.names, aligned, strict=True)
         ]
         self._noise = [
-            self.saved.new(shape, "float32") for shape in with_noise(program, aligned)[len(aligned) :]
+            self.saved.new(shape, "float32")
+            for shape in operands.with_noise(program, aligned)[len(aligned) :]
         ]
         self._operands += self._noise
         self._bits = [self.saved.new(self._shape, BITS) for _ in self._plan.bits]
@@ -132,13 +132,10 @@ class _Mode:
     def _stages(self, steps: Pass, dy: Value, outputs: dict[int, Value]) -> list[tuple[Value, ...] | None]:
         """For each operand, the terms of its gradient. As tuples, which `Backward.run` adds by joining."""
         backward = self._plan.backward
-        writers = Counter(node for stage in backward.stages for node, _ in stage.sums)
-        # A gradient that one stage writes alone goes straight to its output.
-        direct = {backward.gradients[at]: output for at, output in outputs.items()}
 
         def target(node: Node, like: Sequence[int]) -> Value:
-            if writers[node] == 1 and node in direct:
-                return direct[node]
+            if (finished := backward.finished_by(node)) is not None:
+                return outputs[finished]
             return steps.temporary(np.broadcast_shapes(*(self._operands[at].shape for at in like)))
 
         def summed(terms: tuple[Value, ...]) -> Value:

@@ -76,12 +76,7 @@ def use_library(library: ctypes.CDLL) -> None:
 
 
 def why_no_kernel(graph: Graph, enabled: bool) -> str | None:
-    reason = cpu.unavailable() if enabled else KERNELS_OFF
-    if reason is not None:
-        return reason
-    from gradsmith.kernels.cpu.kernel import is_too_large
-
-    return "the op is too long for a kernel to compile quickly" if is_too_large(graph) else None
+    return cpu.why_not(graph) if enabled else KERNELS_OFF
 
 
 class Pass:
@@ -157,15 +152,8 @@ def _kernel(graph: Graph, compute: str, size: int, accesses: Sequence[Access]) -
     from gradsmith.kernels.cpu.geometry import Field, Pool, word_of
     from gradsmith.kernels.cpu.kernel import prepare
 
-    # Looking through MXNet's library finds the very OpenMP runtime that it is linked with.
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-    pool = (
-        Pool(*(_address(_LIB, name) for name in names))
-        if all(hasattr(_LIB, name) for name in names)
-        else None
-    )
     arity = len(graph.inputs)
-    kernel, geometry = prepare(graph, compute, size, accesses[:arity], accesses[arity:], pool)
+    kernel, geometry = prepare(graph, compute, size, accesses[:arity], accesses[arity:], Pool.of(_LIB))
     words = (ctypes.c_int64 * word_of(len(accesses), Field(0))).from_address(geometry.address)
     return kernel.address, list(words)
 

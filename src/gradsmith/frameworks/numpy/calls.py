@@ -44,8 +44,7 @@ class _Call:
         self.dtypes = operands.dtypes(program, self.names)
         self.shapes = [np.shape(value) for value in values]
         self.shape = operands.result_shape(program, self.shapes)
-        for like in program.noise:
-            self.shapes.append(self.shape_of(like))
+        self.shapes = operands.with_noise(program, self.shapes)
         wanted = [position for position in range(program.arity) if self.names[position]]
         self.usage = operands.usage(wanted, self.shapes, self.shape)
 

@@ -53,9 +53,7 @@ def checked(program: Program, given: Sequence[Any]) -> Call:
         shape = shapes.broadcast(own)
     except ValueError:
         raise operands.not_broadcastable(program, [listed(one.static) for one in own]) from None
-    for like in program.noise:
-        own.append(shapes.broadcast([own[position] for position in like]))
-    return Call(program, values, dtypes, own, shape)
+    return Call(program, values, dtypes, program.with_noise(own, shapes.broadcast), shape)
 
 
 def listed(shape: Any) -> tuple[Any, ...]:

@@ -11,13 +11,12 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from gradsmith.compiler.differentiate import Usage, differentiate
-from gradsmith.compiler.graph import Graph
-from gradsmith.compiler.plan import Plan
+from gradsmith.compiler.plan import plan_without_bits
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks import operands
+from gradsmith.frameworks.caches import keep
 from gradsmith.frameworks.torch import private, tensors
-from gradsmith.frameworks.torch.guards import keep, layout_key, picker
+from gradsmith.frameworks.torch.guards import layout_key, picker
 from gradsmith.frameworks.torch.route import Route
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.value import as_float
@@ -75,18 +74,12 @@ def vjp(this: tensors.Call, wanted: Sequence[int], dy: Tensor) -> Sequence[Tenso
     if key is None or this.device.type not in DEVICES:
         return None
     routes: dict[Any, Route] = this.program.graph.cache.setdefault("torch vjp", {})
-    route = routes.get(key) or keep(routes, key, Route(this, wanted, _plan_without_forward))
+    route = routes.get(key) or keep(routes, key, Route(this, wanted, plan_without_bits))
     given, numbers = (dy, *route.to_save(values)), route.numbers(values)
     with torch.no_grad():
         gradients = route.backward_for(given, numbers)(given + numbers)
         # The caller may modify them.
         return [dy.clone() if gradient is dy else gradient for gradient in gradients]
-
-
-def _plan_without_forward(graph: Graph, usage: Usage) -> Plan:
-    """With no forward to pack bits, backward reads the inputs themselves."""
-    backward = differentiate(graph, usage)
-    return Plan(graph, tuple(i for i, node in enumerate(graph.inputs) if backward.reads(node)), (), backward)
 
 
 class Gradsmith(torch.autograd.Function):

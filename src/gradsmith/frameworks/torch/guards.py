@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 
 from gradsmith.language.config import kernels_enabled
-
-T = TypeVar("T")
-# Shapes may never repeat, so what is kept by shape is bounded. Kernels are kept apart, and not by shape.
-_KEPT = 256
 
 
 def layout_key(values: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -32,13 +28,6 @@ def layout_key(values: Sequence[Any]) -> tuple[Any, ...] | None:
         except RuntimeError:
             return None
     return tuple(key)
-
-
-def keep(cache: dict[Any, T], key: Any, value: T) -> T:
-    if len(cache) >= _KEPT:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""Every private API of torch that gradsmith uses.
+"""Every private API of torch that ops and layers use. The tools' files have their own.
 
 Most serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it, and
 every call takes the general path.

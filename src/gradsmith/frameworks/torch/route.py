@@ -1,6 +1,5 @@
 """Every decision about a call that depends only on dtypes, shapes and strides, made once."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.plan import Plan, plan
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks import operands
+from gradsmith.frameworks.caches import keep
 from gradsmith.frameworks.torch import bits, general, private, tensors
-from gradsmith.frameworks.torch.guards import keep, layout_key, picker
+from gradsmith.frameworks.torch.guards import layout_key, picker
 from gradsmith.frameworks.torch.steps import Output, Pass, Step
 from gradsmith.kernels.layout import Frame
 from gradsmith.language.config import kernels_enabled
@@ -147,12 +147,9 @@ class Route:
         return (*self.inputs.rounded(gradients), None)
 
     def stage_pass(self, stage: Stage, frame: Frame) -> Pass:
-        backward, compute = self.plan.backward, self.task.compute
-        writers = Counter(node for other in backward.stages for node, _ in other.sums)
-        final = dict(zip(backward.gradients, self.inputs.gradient_dtypes, strict=True))
-        outputs = [
-            # A gradient that one stage writes alone is rounded there.
-            Output(self.inputs.shape_of(like), final.get(node, compute) if writers[node] == 1 else compute)
-            for node, like in stage.sums
-        ]
+        outputs = []
+        for node, like in stage.sums:
+            position = self.plan.backward.finished_by(node)
+            dtype = self.task.compute if position is None else self.inputs.gradient_dtypes[position]
+            outputs.append(Output(self.inputs.shape_of(like), dtype))
         return self._pass(stage.graph, frame, outputs)

@@ -40,11 +40,7 @@ class Pass:
             return gpu.why_no_kernel(self)
         if self.device.type != "cpu":
             return f"there are no kernels for {self.device.type}"
-        if (reason := cpu.unavailable()) is not None:
-            return reason
-        from gradsmith.kernels.cpu.kernel import is_too_large
-
-        return "the op is too long for a kernel to compile quickly" if is_too_large(self.graph) else None
+        return cpu.why_not(self.graph)
 
     def step(self, values: Sequence[Any]) -> Step:
         """A function for these values, and for any others with the same dtypes, shapes and strides."""

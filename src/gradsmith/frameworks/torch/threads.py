@@ -16,12 +16,9 @@ count: Callable[[], int] = torch.get_num_threads
 @functools.cache
 def pool() -> Pool | None:
     try:
-        # Looking through torch's library finds the very runtime that it is linked with.
-        library = ctypes.CDLL(torch._C.__file__)
-        functions = (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)
-    except (OSError, AttributeError):
+        return Pool.of(ctypes.CDLL(torch._C.__file__))
+    except OSError:
         return None
-    return Pool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
 
 
 def _run_serially() -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+from gradsmith.compiler.graph import Graph
 from gradsmith.errors import GradsmithError, warn
 
 _failures: list[str] = []
@@ -15,6 +16,15 @@ class CannotLoad(GradsmithError):
 def unavailable() -> str | None:
     """Why this machine cannot run kernels, if it cannot."""
     return _failures[0] if _failures else _import_failure()
+
+
+def why_not(graph: Graph) -> str | None:
+    """Why this graph gets no kernel, if it gets none."""
+    if (reason := unavailable()) is not None:
+        return reason
+    from gradsmith.kernels.cpu.kernel import is_too_large
+
+    return "the op is too long for a kernel to compile quickly" if is_too_large(graph) else None
 
 
 def give_up(error: CannotLoad) -> None:

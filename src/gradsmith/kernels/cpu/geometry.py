@@ -27,6 +27,15 @@ class Pool(NamedTuple):
     thread_number: int  # omp_get_thread_num
     team_size: int  # omp_get_num_threads
 
+    @staticmethod
+    def of(library: ctypes.CDLL) -> "Pool | None":
+        """Looking through a framework's own library finds the very runtime that it is linked with."""
+        try:
+            functions = (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)
+        except AttributeError:
+            return None
+        return Pool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+
 
 class Header(enum.IntEnum):
     """The first words of a geometry."""

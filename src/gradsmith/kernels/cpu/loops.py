@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from gradsmith.compiler.graph import Graph, Node, walk
+from gradsmith.compiler.graph import Graph, walk
 from gradsmith.kernels.cpu.code import WORD, Code, Scalar
 from gradsmith.kernels.cpu.expression import cost, emit
 from gradsmith.kernels.cpu.geometry import CACHE_LINE, Header

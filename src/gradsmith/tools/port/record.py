@@ -9,12 +9,13 @@ import numpy as np
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.models import preserved
 from gradsmith.frameworks.recording import Array, Tape
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import nested, progress
 from gradsmith.tools.port.recording.content import Arrays, Call, Content, Module, Weight
 from gradsmith.tools.port.recording.harness import Harness, Loan, Stage
 from gradsmith.tools.port.recording.storage import DTYPES, Recording
 from gradsmith.tools.port.recording.trial import Reading, Trial
-from gradsmith.tools.port.recording.values import FLOATS, Opaque, Stored, neutral
+from gradsmith.tools.port.recording.values import Opaque, Stored, neutral
 from gradsmith.tools.port.recording.verdict import judged
 from gradsmith.tools.tree import Tree
 
@@ -157,7 +158,7 @@ class _Pass:
             if api.dtype_of(tensor) in DTYPES:
                 values = np.array(api.to_numpy(tensor))
                 self.results.append(Reading("forward", path, values, values, (api.dtype_of(tensor),)))
-        floats = [tensor for tensor in tensors.values() if api.dtype_of(tensor) in FLOATS and not plain]
+        floats = [tensor for tensor in tensors.values() if api.dtype_of(tensor) in FLOAT_DTYPES and not plain]
         return [(tensor, _upstream(noise, api.shape_of(tensor))) for tensor in floats]
 
     def _handle(
@@ -205,7 +206,7 @@ class _Pass:
 
         def tap(path: str, tensor: Any) -> Any:
             stored = places.get(path)
-            if stored is None or stored.dtype not in FLOATS:
+            if stored is None or stored.dtype not in FLOAT_DTYPES:
                 return tensor
             if not everything and not self._backend.needs_gradient(tensor):
                 return tensor

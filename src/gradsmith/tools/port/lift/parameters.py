@@ -1,6 +1,5 @@
 """What a lifted op takes: the original's arguments, and then its state."""
 
-import inspect
 import numbers
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,10 +8,9 @@ import numpy as np
 
 from gradsmith.compiler.source import Names
 from gradsmith.frameworks.lifting import Inexpressible
+from gradsmith.language.signature import REQUIRED
 from gradsmith.tools.check.runs import Place, Slot, weights
 from gradsmith.tools.check.subject import Subject, signature_of
-
-REQUIRED: Any = inspect.Parameter.empty
 
 
 class Parameter(NamedTuple):

@@ -14,12 +14,13 @@ import safetensors
 import safetensors.numpy
 
 from gradsmith.errors import GradsmithError
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import files, nested
 from gradsmith.tools.port.recording.content import Call, Content, Module, Weight
-from gradsmith.tools.port.recording.values import FLOATS, Stored, from_json, to_json
+from gradsmith.tools.port.recording.values import Stored, from_json, to_json
 
 FORMAT, VERSION = "gradsmith-recording", 1
-DTYPES = (*FLOATS, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+DTYPES = (*FLOAT_DTYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _ELEMENTS = ("F64", "F32", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
 _AGAIN = "Copy it again, or make a new one with `gs.record(model, x).save(path)`."
 

@@ -17,9 +17,10 @@ import numpy as np
 
 from gradsmith.frameworks.models import preserved
 from gradsmith.frameworks.recording import Array, Tape
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import nested
 from gradsmith.tools.port.recording.harness import Harness, Loan
-from gradsmith.tools.port.recording.values import FLOATS, Stored
+from gradsmith.tools.port.recording.values import Stored
 from gradsmith.tools.tree import label
 
 Kind = Literal["forward", "input-grad", "parameter-grad"]
@@ -200,7 +201,7 @@ class Trial:
             self._undo.enter_context(preserved([module]))
 
     def _nudged(self, values: Array, dtype: str) -> Array:
-        return self._nudge(values) if self._nudge and dtype in FLOATS else values
+        return self._nudge(values) if self._nudge and dtype in FLOAT_DTYPES else values
 
     def _made(self, recorded: Any, what: str, also: Callable[[Array], None] | None = None) -> Any:
         """`recorded` with real tensors in it. Their gradients are compared where the reference has one."""
@@ -209,7 +210,7 @@ class Trial:
             tensor = self._tape.constant(
                 self._nudged(self._content.read(stored.key), stored.dtype), stored.dtype
             )
-            if stored.dtype not in FLOATS or (stored.grad is None and also is None):
+            if stored.dtype not in FLOAT_DTYPES or (stored.grad is None and also is None):
                 return tensor
             number = None
             if stored.grad is not None and self._api.backward_pass() is None:
@@ -239,10 +240,10 @@ class Trial:
                 )
             dtype = self._api.dtype_of(tensor)
             self.readings.append(Reading("forward", place, expected, actual, (stored.dtype, dtype)))
-            if stored.grad is not None and dtype in FLOATS:
+            if stored.grad is not None and dtype in FLOAT_DTYPES:
                 upstream = self._nudged(self._content.read(stored.grad), stored.dtype)
                 self._roots.append((self._tape.hold(tensor), upstream))
-            elif probe and dtype in FLOATS:
+            elif probe and dtype in FLOAT_DTYPES:
                 self._roots.append(
                     (self._tape.hold(tensor), np.random.default_rng(0).normal(size=actual.shape))
                 )
@@ -272,7 +273,7 @@ def _fitted(entry: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _is_detached(stored: Stored) -> bool:
-    return stored.dtype in FLOATS and stored.grad is None
+    return stored.dtype in FLOAT_DTYPES and stored.grad is None
 
 
 def _without_tensors(recorded: Any) -> Any:

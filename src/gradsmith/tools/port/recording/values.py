@@ -11,7 +11,6 @@ import numpy as np
 from gradsmith.tools import nested
 
 PLAIN = (type(None), bool, int, float, str)
-FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 @dataclasses.dataclass(eq=False)

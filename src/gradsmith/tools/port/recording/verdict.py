@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.frameworks.recording import Array
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.port.recording.trial import Nudge, Reading
-from gradsmith.tools.port.recording.values import FLOATS
 
 # For results. Gradients are longer sums, and get more.
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -82,7 +82,7 @@ class _Band:
     def __init__(self, reading: Reading, base: float):
         self._reading = reading
         self._tolerance = base * (1 if reading.kind == "forward" else _FOR_GRADIENTS)
-        if reading.dtypes[0] not in FLOATS:
+        if reading.dtypes[0] not in FLOAT_DTYPES:
             self._tolerance = 0
         expected, actual = (one.astype(np.float64).reshape(-1) for one in (reading.expected, reading.actual))
         # Next to its own size, so that an element near zero is not held to more digits than its neighbours.
