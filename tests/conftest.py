@@ -1,6 +1,7 @@
 """Chooses what this environment tests. A framework that is chosen and missing is an error, never a skip."""
 
 import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,16 @@ ON_REQUEST = ("peers", "gpu")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _mindspore_recovers():
+    """After an exception inside `ms.grad`, MindSpore would take the next test's gradients for nested ones."""
+    if "mindspore" not in sys.modules:
+        yield
+        return
+    with importlib.import_module("gradsmith.frameworks.mindspore.models").recovering():
+        yield
 
 
 def pytest_addoption(parser):

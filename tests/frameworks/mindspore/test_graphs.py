@@ -1,8 +1,11 @@
 """Ops in compiled graphs."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mindspore as ms
 import numpy as np
 import pytest
+import torch
 from mindspore import Tensor, nn, ops
 
 import gradsmith as gs
@@ -146,12 +149,16 @@ def test_tracing_is_refused():
             gs.ops.sign_ste(x)
         return x + x
 
-    assert_equal(traced(Tensor(f32([1]))).asnumpy(), [2])
+    # Tracing reads the source of every frame on the stack, and a test worker's own frames have none.
+    with ThreadPoolExecutor(1) as thread:
+        assert_equal(thread.submit(traced, Tensor(f32([1]))).result().asnumpy(), [2])
 
 
 def test_an_op_that_a_graph_has_seen_still_runs_as_python():
     assert gs.ops.prelu.__ms_class__
     assert_equal(gs.ops.prelu.vjp(1.0, f32([-1, 1]), weight=0.5)[0], [0.5, 1])
+    compiled = torch.compile(lambda x: gs.ops.prelu(x, 0.5), fullgraph=True, backend="eager")
+    assert compiled(torch.tensor([-1.0, 1])).tolist() == [-0.5, 1]
 
 
 def test_a_white_list_of_libraries_is_respected(monkeypatch, tmp_path):

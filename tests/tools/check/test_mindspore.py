@@ -110,3 +110,9 @@ def test_a_model_its_mode_and_the_generator_are_left_alone():
     for name, parameter in model.parameters_and_names():
         assert parameter is before[name][0]
         assert np.array_equal(parameter.asnumpy(), before[name][1])
+
+
+def test_a_subject_that_raises_leaves_mindspore_working():
+    assert not gs.check(lambda x: x.no_such_method(), Tensor([1.0, 2.0])).ok
+    gradient = ms.grad(lambda x: nn.LayerNorm((2,))(x).sum())(Tensor([[1.0, 2.0]]))
+    np.testing.assert_allclose(gradient.asnumpy(), 0, atol=1e-5)

@@ -4,6 +4,7 @@ MindSpore parses source and never runs it. So a call asks `specialise` for a fun
 from the operands' shapes and dtypes.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -132,19 +133,28 @@ class _Method:
         return source.load(source.call(definition, inputs, options))
 
 
-def make_parsable(op: Op[...]) -> None:
-    """Gives the op methods that MindSpore can parse. They still work as Python, in every framework."""
-    for name in ("__call__", "vjp"):
-        if name not in vars(op):
-            vars(op)[name] = _parsable(_Method(op, name))
+def make_parsable(op: Any) -> None:
+    """Gives the op what the two functions below read."""
+    if "_graph_methods" not in vars(op):
+        op._graph_methods = _Method(op, "__call__"), _Method(op, "vjp")
+        op._call_key, op._vjp_key = map(register, op._graph_methods)
 
 
-def _parsable(target: _Method) -> Callable[..., Any]:
-    key = register(target)
+def _call(self: Any, *inputs: Any, **options: Any) -> Any:
+    return specialise(self._call_key, inputs, options)(inputs, options)
 
-    def method(*inputs: Any, **options: Any) -> Any:
-        return specialise(key, inputs, options)(inputs, options)
 
+def _vjp(self: Any, *inputs: Any, **options: Any) -> Any:
+    return specialise(self._vjp_key, inputs, options)(inputs, options)
+
+
+def _parse_instead(method: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
+    """MindSpore parses what a method wraps. Methods on the op itself would stop `torch.compile`."""
+    vars(method).update(__signature__=inspect.signature(method), __wrapped__=stand_in)
     # MindSpore would compile two like calls once, and they would draw the same noise.
-    vars(method).update(target=target, __function_forbid_reuse__=True)
-    return method
+    for function in (method, stand_in):
+        vars(function)["__function_forbid_reuse__"] = True
+
+
+_parse_instead(Op.__call__, _call)
+_parse_instead(Op.vjp, _vjp)
