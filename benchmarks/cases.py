@@ -4,12 +4,14 @@ import ctypes
 import platform
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.nn import functional
 
 from benchmarks.hand_written import BOUND, QMAX, QMIN
 from gradsmith import ops
+from gradsmith.frameworks.torch import portable
 
 SHAPES = {"1K": (1, 16, 8, 8), "64K": (4, 64, 16, 16), "1M": (16, 64, 32, 32), "16M": (64, 64, 64, 64)}
 
@@ -68,6 +70,13 @@ def both_ways(function, inputs, dy):
         return y, *torch.autograd.grad(y, inputs, dy)
 
     return run
+
+
+def assert_fused(function):
+    """A figure for the portable path must not pass for the kernels'."""
+    function()  # A new GPU kernel is compared with that path.
+    with patch.object(portable, "evaluate", side_effect=AssertionError("an op took the portable path")):
+        function()
 
 
 def reuse_memory():

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import timing
-from benchmarks.cases import CASES, SHAPES, both_ways, make_inputs, reuse_memory
+from benchmarks.cases import CASES, SHAPES, assert_fused, both_ways, make_inputs, reuse_memory
 from benchmarks.hand_written import EXPERT, ORDINARY, as_function
 
 PEERS = ("ordinary", "expert", "compile", "built-in", "jax.jit", "copy")
@@ -55,8 +55,8 @@ def contenders(name, size, peers):
         "jax.jit": lambda: {"jax.jit": jitted(name, inputs, dy)},
         "copy": lambda: {"copy": copying(inputs, dy)},
     }
-    assert "fused CPU kernels" in CASES["rbf"].ours.explain(inputs[0])
     found = {"gradsmith": both_ways(case.ours, inputs, dy)}
+    assert_fused(found["gradsmith"])
     for peer in peers:
         found.update(makers[peer]())
     check_agreement(found, different={"copy", *([] if case.is_same else ["built-in"])})

@@ -35,12 +35,19 @@ def assert_agree(results, rtol=1e-4, atol=1e-5):
             np.testing.assert_allclose(actual, wanted, rtol, atol, err_msg=f"{name} differs from {first}")
 
 
-def measure(contenders, rounds=15, seconds=0.01):
+def wall_time(function, calls):
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def measure(contenders, rounds=15, seconds=0.01, timer=wall_time):
     """A Timing for each function. Each round gives every contender about `seconds`, or one call if longer."""
     calls = {}
     for name, function in contenders.items():
         function()
-        calls[name] = max(1, round(seconds / min(_time(function, 1) for _ in range(3))))
+        calls[name] = max(1, round(seconds / min(timer(function, 1) for _ in range(3))))
     samples = {name: [] for name in contenders}
     order = np.random.default_rng(0)
     start, foreign = time.perf_counter(), _foreign_seconds()
@@ -50,7 +57,7 @@ def measure(contenders, rounds=15, seconds=0.01):
             for name in order.permutation(list(contenders)):
                 # Untimed: the previous contender has left its own data in the caches.
                 contenders[name]()
-                samples[name].append(_time(contenders[name], calls[name]))
+                samples[name].append(timer(contenders[name], calls[name]))
     finally:
         gc.enable()
     # The kernel counts in ticks of 10 ms, so a few of them mean nothing.
@@ -75,13 +82,6 @@ def show(title, columns, rows):
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 160).print(table)
-
-
-def _time(function, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    return (time.perf_counter() - start) / calls
 
 
 def _summary(times):

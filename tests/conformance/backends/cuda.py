@@ -1,4 +1,4 @@
-"""The Triton kernels on a real GPU, for `make test-gpu`."""
+"""Both paths on a real GPU, for `make test-gpu`."""
 
 import torch
 
@@ -9,12 +9,9 @@ from tests.kernels.gpu.watching import require_gpu, watching
 require_gpu()
 
 
-class Cuda(Triton):
-    sizes = (*Triton.sizes, 40_001)
-    watching = staticmethod(watching)
-
+class OnGpu(Torch):
     def tensor(self, array):
-        on_host = Torch.tensor(self, array)
+        on_host = super().tensor(array)
         storage = on_host.untyped_storage().cuda()
         empty = torch.empty(0, dtype=on_host.dtype, device="cuda")
         return empty.set_(storage, 0, on_host.shape, on_host.stride())
@@ -23,4 +20,14 @@ class Cuda(Triton):
         return module.cuda()
 
 
-BACKENDS = [Cuda("cuda")]
+class Kernels(OnGpu, Triton):
+    sizes = (*Triton.sizes, 40_001)
+    watching = staticmethod(watching)
+
+
+class Portable(OnGpu):
+    def __init__(self):
+        self.name, self.path = "cuda-portable", "portable"
+
+
+BACKENDS = [Kernels("cuda-kernels"), Portable()]

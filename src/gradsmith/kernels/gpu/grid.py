@@ -27,6 +27,8 @@ class Slot(NamedTuple):
     dtype: str = ""
     # For an input with channels: whether a run, or else the channel count, is a multiple of ALIGNMENT.
     is_even: bool = False
+    # Or, if its channels are the tile's, they need no division: a row or a column tells the channel.
+    follows_tile: bool = False
 
 
 class Tile(NamedTuple):
@@ -72,17 +74,18 @@ class Grid:
             self._down, self._across = _blocks(rows, tile.height), _blocks(columns, tile.width)
             extents, self.programs = [rows, columns], self._down * self._across
             reach = (rows + tile.height) * columns + tile.width
+        slots = like.inputs if like else tuple(_input_slot(access, summed) for access in inputs)
         self.signature = like or Signature(
             compute,
             # Masked elements have indexes too, and those must not overflow either.
             "int32" if reach < NARROW_INDEX_LIMIT else "int64",
-            tuple(map(_input_slot, inputs)),
+            slots,
             tuple(Slot(a.kind, a.dtype if a.kind in (Kind.FULL, Kind.BITS) else compute) for a in outputs),
             tile,
             extents[-1] % ALIGNMENT == 0,
         )
         # The kernel's arguments after its operands.
-        self.integers = [*extents, *(number for access in inputs for number in _integers(access))]
+        self.integers = [*extents, *(n for pair in zip(inputs, slots, strict=True) for n in _integers(*pair))]
 
     def partial_shape(self, output: Access) -> tuple[int, int, int] | None:
         """The shape of an output's partial sums, if it has any. The channels are its middle axis."""
@@ -100,6 +103,8 @@ def sample(signature: Signature) -> Grid:
         return least + (ALIGNMENT - least % ALIGNMENT if is_even else 3)
 
     def input_access(slot: Slot) -> Access:
+        if slot.follows_tile:
+            return Access(slot.kind, slot.dtype, *layout)
         count = length(32, slot.is_even)
         channels, inner = {Kind.RUNS: (5, count), Kind.TILED: (count, 1)}.get(slot.kind, (1, 1))
         return Access(slot.kind, slot.dtype, channels, inner)
@@ -129,14 +134,18 @@ def _best_tile(kind: Kind, columns: int) -> Tile:
     return Tile(kind, next(fitting, widths[-1]))
 
 
-def _input_slot(access: Access) -> Slot:
+def _input_slot(access: Access, summed: Access | None) -> Slot:
     if access.kind not in CHANNEL_KINDS:
         return Slot(access.kind, access.dtype)
-    kind = Kind.TILED if access.inner == 1 else Kind.RUNS
-    return Slot(kind, access.dtype, _integers(access)[0] % ALIGNMENT == 0)
+    kind, length = (Kind.TILED, access.channels) if access.inner == 1 else (Kind.RUNS, access.inner)
+    if summed and (summed.kind, summed.channels, summed.inner) == (kind, access.channels, access.inner):
+        return Slot(kind, access.dtype, follows_tile=True)
+    return Slot(kind, access.dtype, length % ALIGNMENT == 0)
 
 
-def _integers(access: Access) -> tuple[int, ...]:
+def _integers(access: Access, slot: Slot) -> tuple[int, ...]:
     if access.kind not in CHANNEL_KINDS:
         return ()
+    if slot.follows_tile:
+        return (access.channels,) if slot.kind is Kind.RUNS else ()
     return (access.channels,) if access.inner == 1 else (access.inner, access.channels)

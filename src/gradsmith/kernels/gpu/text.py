@@ -163,16 +163,22 @@ class _Body:
         else:
             value = f"tl.load({self._pointer(name, slot)}{self._offset(name, slot)})"
             value += ".to(tl.float32)" * self._skips_float32(slot) + ".to(FLOAT)"
+            if slot.follows_tile:
+                value = f"tl.broadcast_to({value}, index.shape)"
         if node in self._read:
             self.lines.append(f"{name} = {value}")
         return name
 
     def _offset(self, name: str, slot: Slot) -> str:
-        """What follows the pointer in a load. A channel is in range for every index, so it needs no mask."""
+        """What follows the pointer in a load. A remainder is always in range, so it needs no mask."""
         if slot.kind is Kind.SCALAR:
             return ""
         if slot.kind is Kind.FULL:
             return " + index, inside"
+        if slot.follows_tile and slot.kind is Kind.TILED:
+            return " + column[None, :], (column < columns)[None, :]"
+        if slot.follows_tile:
+            return f" + row[:, None] % {self._integer(self._names.fresh(f'{name}_channels'), False)}"
         if slot.kind is Kind.TILED:
             return f" + index % {self._integer(self._names.fresh(f'{name}_channels'), slot.is_even)}"
         run = self._integer(self._names.fresh(f"{name}_run"), slot.is_even)
