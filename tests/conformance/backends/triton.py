@@ -9,7 +9,7 @@ from tests.kernels.gpu.interpreter import interpreted
 
 
 class Triton(Torch):
-    sizes = (1, 7, 8, 9, 16, 33, 130, 400, 2047, 2048, 2049, 4200)
+    sizes = (1, 7, 8, 9, 16, 33, 130, 400, 1023, 1024, 1025, 2100)
     # Second derivatives are portable, and the eager tests call ops outside `on_path`.
     eager = second_order = False
     watching = staticmethod(interpreted)

@@ -71,7 +71,7 @@ class TestLaunch:
             y = gs.op(lambda x, scale: scale / x)(torch.ones(3, 37, device=self.device), scale)
             assert torch.equal(torch.autograd.grad(y.sum(), scale)[0], scale * (111 // scale.numel()))
 
-    @pytest.mark.parametrize("size", [1, 8, 13, 2048, 2049])
+    @pytest.mark.parametrize("size", [1, 8, 13, 1024, 1025])
     def test_bits_are_those_of_the_portable_path(self, size):
         saved, x = [], self.integers(size).requires_grad_()
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):

@@ -111,6 +111,11 @@ def test_that_check_fails_with_other_options(monkeypatch):
     assert {"fma.rn.f32", "div.rn.ftz.f32"} <= matching(INEXACT, forward(exact_steps, ones(), ones()))
 
 
+@pytest.mark.parametrize(("divisor", "divides"), [(2, False), (-0.25, False), (3, True), (2.0**-130, True)])
+def test_a_division_becomes_a_product_only_where_that_is_exact(divisor, divides):
+    assert ("__nv_fdiv_rn" in forward(lambda x: x / divisor, ones()).asm["ttir"]) == divides
+
+
 def test_zeros_keep_their_sign():
     code = forward(lambda x: gs.where(x > 1, -0.0, -x), ones()).asm["llir"]
     assert re.search(r"select i1 %\d+, (float -0\.0|i32 -2147483648)", code)

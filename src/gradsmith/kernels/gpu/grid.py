@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 from gradsmith.kernels.layout import Access, Kind
 
-BLOCK = 2048
-WARPS = 8
+# Of six pairs from 1024 to 4096 elements and 2 to 8 warps, this measured best on an H200.
+BLOCK = 1024
+WARPS = 4
 # Triton reads memory in vectors only if it knows addresses and sizes to be multiples of this.
 ALIGNMENT = 16
 NARROW_INDEX_LIMIT = 2**31
 CHANNEL_KINDS = (Kind.RUNS, Kind.TILED)
 # Few, because each is another kernel to compile.
-_WIDTHS = {Kind.RUNS: (1024, 256, 64), Kind.TILED: (64, 16, 4)}
+_WIDTHS = {Kind.RUNS: (1024, 256, 64), Kind.TILED: (32, 16, 4)}
 
 
 class Slot(NamedTuple):

@@ -1,10 +1,12 @@
 """A graph as the source of a Triton kernel."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradsmith.compiler import source
-from gradsmith.compiler.graph import Graph, Node, leaves_of
+from gradsmith.compiler.graph import Graph, Node, leaves_of, rewrite
+from gradsmith.compiler.simplify import lower
 from gradsmith.kernels.gpu.grid import BLOCK, Signature, Slot
 from gradsmith.kernels.layout import ITEM_SIZE, Kind
 
@@ -81,7 +83,18 @@ def listing(graph: Graph, parameters: Sequence[str], names: source.Names) -> sou
             line.replace("tl.full((), -0.0, FLOAT)", "(tl.full((), 0.0, FLOAT) * -1.0)") for line in lines
         ]
 
+    graph = Graph(graph.name, graph.inputs, rewrite(lower(graph).outputs, _without_division))
     return source.Listing(*map(mended, source.listing(graph, DIALECT, parameters, names)))
+
+
+def _without_division(node: Node) -> Node:
+    """Dividing by a power of two is multiplying by its inverse, which the compiler misses in libdevice."""
+    if node.op == "div" and node.args[1].op == "const":
+        fraction, exponent = math.frexp(node.args[1].attr)
+        if abs(fraction) == 0.5 and abs(exponent) < 126:
+            product: Node = node.args[0] * (1 / node.args[1].attr)
+            return product
+    return node
 
 
 def flat_indexes(index: str) -> list[str]:
