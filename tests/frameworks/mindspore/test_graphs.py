@@ -96,12 +96,16 @@ def test_a_dynamic_size_may_turn_out_to_broadcast():
     assert_equal(gradient(Tensor(x[:1]), Tensor(f32([1]))).asnumpy(), [-3])
 
 
-def test_each_call_and_each_run_draws_its_own_noise():
+@pytest.mark.parametrize("seed", [None, 1])
+def test_each_call_and_each_run_draws_its_own_noise(seed, monkeypatch):
+    # `ms.set_seed` cannot be undone. After it, a Cell draws once a run, as `nn.Dropout` does.
+    monkeypatch.setitem(ms.set_seed.__globals__, "_GLOBAL_SEED", seed)
     noise, layer = gs.op(lambda x: gs.uniform()), gs.mindspore.Layer(gs.ops.rrelu).set_train()
+    other = layer if seed is None else gs.mindspore.Layer(gs.ops.rrelu).set_train()
 
     @ms.jit
     def draws(x):
-        return ops.stack([noise(x), noise(x), layer(x), layer(x)])
+        return ops.stack([noise(x), noise(x), layer(x), other(x)])
 
     x = Tensor(-np.ones(4, np.float32))
     assert len(np.unique(np.concatenate([draws(x).asnumpy() for _ in range(2)]), axis=0)) == 8

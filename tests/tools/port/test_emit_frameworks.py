@@ -130,14 +130,17 @@ class TestMindSpore:
         with pytest.raises(AttributeError, match="would keep the old `upper`"):
             layer.upper = 1.0
 
-    def test_two_calls_in_a_graph_draw_twice(self):
-        function = emitted(jitter, "mindspore").jitter
+    @pytest.mark.parametrize("seed", [None, 1])
+    def test_two_calls_in_a_graph_draw_twice(self, seed, monkeypatch):
+        monkeypatch.setitem(ms.set_seed.__globals__, "_GLOBAL_SEED", seed)
+        module = emitted(jitter, "mindspore")
+        first, second = module.Jitter(), module.Jitter()
 
         @ms.jit
-        def twice(x):
-            return function(x) - function(x)
+        def draws(x):
+            return ms.ops.stack([module.jitter(x), module.jitter(x), first(x), second(x)])
 
-        assert twice(ms.Tensor(np.ones(8, "f"))).asnumpy().all()
+        assert len(np.unique(draws(ms.Tensor(np.ones(8, "f"))).asnumpy(), axis=0)) == 4
 
     def test_an_eager_derivative_of_a_compiled_gradient_raises(self):
         rbf = emitted(gs.ops.rbf, "mindspore").rbf
