@@ -112,6 +112,19 @@ def test_a_model_its_mode_and_the_generator_are_left_alone():
         assert np.array_equal(parameter.asnumpy(), before[name][1])
 
 
+def test_a_kernel_that_raises_stops_the_subject_there():
+    reached = []
+
+    def out_of_range(x):
+        picked = ops.gather(x, Tensor([0, 7]), 0)
+        reached.append(True)
+        return picked + x
+
+    assert faults(gs.check(out_of_range, Tensor([1.0, 2.0]))) == {"crash"}
+    assert not reached
+    assert not ms.get_context("pynative_synchronize")
+
+
 def test_a_subject_that_raises_leaves_mindspore_working():
     assert not gs.check(lambda x: x.no_such_method(), Tensor([1.0, 2.0])).ok
     gradient = ms.grad(lambda x: nn.LayerNorm((2,))(x).sum())(Tensor([[1.0, 2.0]]))

@@ -9,6 +9,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
+from mindspore._c_expression import MSContext, ms_ctx_param
 
 from gradsmith.frameworks import checking
 from gradsmith.frameworks.checking import Array, Entry, Forward, Function, Held, Opened, Seen, Upstream
@@ -77,7 +78,8 @@ class Adapter(checking.Adapter):
         if mode != ms.PYNATIVE_MODE:
             ms.set_context(mode=ms.PYNATIVE_MODE)
         try:
-            yield
+            with _blocking():
+                yield
         finally:
             ms.set_rng_state(generator)
             if mode != ms.PYNATIVE_MODE:
@@ -131,6 +133,21 @@ class Adapter(checking.Adapter):
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
         return checking.methods_named_backward(cell for cell in layers if not hasattr(cell, "bprop"))
+
+
+@contextmanager
+def _blocking() -> Iterator[None]:
+    """When a queued kernel raises, MindSpore 2.10 runs the next on the missing result, and may crash.
+
+    BatchNorm's second derivative is one that raises. `runtime.launch_blocking` could not be undone.
+    """
+    context, setting = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
+    before = context.get_param(setting)
+    context.set_param(setting, True)
+    try:
+        yield
+    finally:
+        context.set_param(setting, before)
 
 
 def _is_under_a_rule(frame: FrameType | None) -> bool:
