@@ -7,6 +7,7 @@ Each fit is near-minimax in the relative error of the function that the polynomi
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import mpmath
@@ -92,7 +93,11 @@ def sample(fit, width, count):
 
 
 def errors(coefficients, samples):
-    return [abs(mpmath.polyval(coefficients[::-1], x) - value) * weight for x, value, weight in samples]
+    def polynomial(x):
+        # No one call of `polyval` suits both mpmath 1.3 and 1.4.
+        return reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients), mpf(0))
+
+    return [abs(polynomial(x) - value) * weight for x, value, weight in samples]
 
 
 def normal_equations(samples, emphasis, terms):
