@@ -26,13 +26,15 @@ test-install:
 	scripts/test_install.sh
 
 # The torch tests on the oldest and the newest release that pyproject.toml claims.
+# torch 2.9 brings a Triton that gradsmith refuses, so there the Triton kernels have nothing to test.
 test-torch-range:
 	set -e; for version in 2.9.1 2.14.1; do \
 		$(PYTHON) -m venv .venv-torch-$$version; \
 		.venv-torch-$$version/bin/python -m pip install --quiet --disable-pip-version-check -e . \
 			torch==$$version -r requirements/common.txt $$(grep '^onnx' requirements/main.txt); \
 		OMP_WAIT_POLICY=PASSIVE .venv-torch-$$version/bin/pytest -q --frameworks torch \
-			tests/frameworks/torch tests/conformance; \
+			tests/frameworks/torch tests/conformance \
+			$$(test $$version != 2.9.1 || echo '--ignore-glob=*/test_gpu*'); \
 	done
 
 # These two need an NVIDIA GPU, and fail without one.
