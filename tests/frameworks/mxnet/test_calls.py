@@ -1,5 +1,6 @@
 """What is particular to MXNet in calling an op: its engine, its executors and its kinds of array."""
 
+import gc
 import threading
 
 import mxnet as mx
@@ -170,6 +171,15 @@ def test_python_threads_may_call_at_once():
     for thread in threads:
         thread.join()
     assert results == {k: [k * size for size in range(1, 20)] for k in range(4)}
+
+
+def test_kernels_outlive_a_plan_that_another_thread_replaces():
+    op = gs.op(lambda x: 3 * gs.ops.sign_ste(x))
+    for _ in range(2):
+        with only("kernels"):
+            assert [one.tolist() for one in outcome(op, [-2, 0.5], dy=[1, 2])] == [[-3, 3], [0, 6]]
+        op._definition.bind((1.0,), {})[0].graph.cache.clear()
+        gc.collect()
 
 
 def test_an_op_too_long_for_a_kernel_still_keeps_its_rule():

@@ -26,6 +26,9 @@ _BITS_EACH = {BITS: 1, "bool": 8, "int8": 8, "uint8": 8, "int32": 32, "int64": 6
 _BITS_EACH.update({name: 8 * size for name, size in ITEM_SIZE.items()})
 _ALIGNMENT = 64
 _helpers: dict[str, int] = {}
+# A graph owns its code, and the extension keeps only the address. The op may not hold the graph: when two
+# threads plan at once, one plan replaces the other.
+_scheduled: set[Graph] = set()
 
 
 class Place(enum.IntEnum):
@@ -124,6 +127,7 @@ class Pass:
                 self._broadcast("reduce", large, small, small, large)
 
     def _loop(self, graph: Graph, size: int, accesses: Sequence[Access]) -> tuple[int, list[int]]:
+        _scheduled.add(graph)
         if why_no_kernel(graph, self._kernels) is None:
             try:
                 return _kernel(graph, self._compute, size, accesses)
