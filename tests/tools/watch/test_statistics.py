@@ -57,7 +57,7 @@ def test_a_histogram_is_exact_when_small_and_sees_every_channel_when_large():
     small = np.random.default_rng(0).normal(size=1000)
     assert figures_of(small).histogram == tuple(np.histogram(small, BINS)[0])
     channels = np.tile(np.arange(BINS, dtype=np.float32), 4096)
-    assert figures_of(channels).histogram == pytest.approx([4096] * BINS, rel=0.03)
+    assert figures_of(channels).histogram == pytest.approx([4096] * BINS, rel=0.02)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64", "int64", "uint8", "bool"])

@@ -17,7 +17,7 @@ from gradsmith.language.config import kernels_enabled
 NAN, PLUS, MINUS = "NaN", "+inf", "-inf"
 BINS = 16
 # A histogram of more elements than this is estimated from a sample of this size.
-_SAMPLE = 1024
+_SAMPLE = 4096
 # Small enough to stay in cache for all five reductions, and for float32 sums to be accurate.
 _CHUNK = 1 << 15
 # From this size on, the fused kernel is worth compiling.
