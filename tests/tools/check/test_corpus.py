@@ -43,7 +43,7 @@ def test_the_catalogue_has_no_error_but_the_gradient_shapers(name):
     assert codes(report, "error", "warning") == ({"wrong-grad"} if name in SHAPERS else set())
 
 
-@pytest.mark.parametrize("name", ["lsq", "stochastic_round", "gaussian_likelihood"])
+@pytest.mark.parametrize("name", ["lsq", "lower_bound", "stochastic_round", "snake", "gaussian_likelihood"])
 def test_a_catalogue_op_on_torch_tensors_agrees_with_itself_on_numpy(name):
     op = getattr(gs.ops, name)
     x = torch.linspace(-2, 2, 12).reshape(3, 4)

@@ -66,6 +66,7 @@ def test_a_fault_is_found(subject, examples, code):
         (JAX_SIGN, sound.Sign),
         (sound.Sign, TF_SIGN),
         (TF_SIGN, JAX_SIGN),
+        (jax.nn.softmax, sound.Softmax),
         (tf.nn.softmax, sound.Softmax),
         (tf.nn.silu, gs.ops.silu),
     ],

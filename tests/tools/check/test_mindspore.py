@@ -69,6 +69,11 @@ class TooFew(Product):
         return (dout * y,)
 
 
+class Swapped(Product):
+    def bprop(self, x, y, out, dout):
+        return dout * x, dout * y
+
+
 def faults(report):
     return {finding.code for finding in report.findings if finding.severity != "note"}
 
@@ -82,10 +87,11 @@ def faults(report):
         (Overwrites, "mutates-grad", "dout[x.abs() > 1] = 0"),
         (TooFew, "grad-count", "return (dout * y,)"),
         (Product, "unreduced-grad", "return dout * y, dout * x"),
+        (Swapped, "wrong-grad", "return dout * x, dout * y"),
     ],
 )
 def test_a_fault_is_named_with_its_line(cell, code, line):
-    (finding, *_) = gs.check(cell(), ignore=["wrong-second-order"]).findings
+    (finding, *_) = gs.check(cell()).findings
     assert finding.code == code
     assert line in finding.message
 
@@ -94,6 +100,16 @@ def test_the_corrected_forms_are_clean():
     x, bound = Tensor([1.0, 2.0, 3.0]), Tensor([1.5])
     assert not faults(gs.check(LowerBound(), x, bound))
     assert not faults(gs.check(Bounded, against=sound.Bounded()))
+
+
+def test_the_corrected_forms_equal_the_torch_one():
+    x, bound = Tensor([1.0, 2.0, 3.0]), Tensor([0.0, 1.0, 5.0])
+    assert not faults(gs.check(LowerBound(), x, bound, against=sound.LowerBound))
+    assert not faults(gs.check(sound.Bounded(), against=Bounded))
+
+
+def test_a_skipped_rule_differs_from_the_torch_one():
+    assert faults(gs.check(sound.Bounded(), against=SkipsItsRule())) == {"grad-mismatch"}
 
 
 def test_a_model_its_mode_and_the_generator_are_left_alone():

@@ -130,6 +130,16 @@ class TestMindSpore:
         with pytest.raises(AttributeError, match="would keep the old `upper`"):
             layer.upper = 1.0
 
+    def test_without_a_seed_a_function_called_twice_by_name_draws_twice(self, monkeypatch):
+        monkeypatch.setitem(ms.set_seed.__globals__, "_GLOBAL_SEED", None)
+        function = emitted(jitter, "mindspore").jitter
+
+        @ms.jit
+        def twice(x):
+            return function(x) - function(x)
+
+        assert twice(ms.Tensor(np.ones(8, "f"))).asnumpy().all()
+
     @pytest.mark.parametrize("seed", [None, 1])
     def test_two_calls_in_a_graph_draw_twice(self, seed, monkeypatch):
         monkeypatch.setitem(ms.set_seed.__globals__, "_GLOBAL_SEED", seed)
