@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks import timing
-from benchmarks.cases import CASES, SHAPES, both_ways, make_inputs, reuse_memory
+from benchmarks.cases import CASES, SHAPES, assert_fused, both_ways, make_inputs, reuse_memory
 
 SHAPE = SHAPES["1M"]
 
@@ -33,7 +33,10 @@ def main():
     others = ["channels_last", "bfloat16", "float16", "axis 0", "axis 2", "axis 3"]
     rows = []
     for name, case in CASES.items():
-        timings = timing.measure(variants(case))
+        functions = variants(case)
+        for function in functions.values():
+            assert_fused(function)
+        timings = timing.measure(functions)
         base = timings["float32"]
         rows.append(
             [name, base, *(f"{timings[o].median / base.median:.2f}" if o in timings else "" for o in others)]

@@ -8,7 +8,7 @@ import time
 import torch
 
 from benchmarks import timing
-from benchmarks.cases import CASES, SHAPES, both_ways, make_inputs
+from benchmarks.cases import CASES, SHAPES, assert_fused, both_ways, make_inputs
 from benchmarks.hand_written import ORDINARY, as_function
 from gradsmith import ops
 
@@ -34,6 +34,7 @@ def per_call():
         inputs, dy = make_inputs(case, SHAPES["1K"])
         dy.zero_()
         inputs[0].data.zero_()
+        assert_fused(both_ways(case.ours, inputs, dy))
         timings = timing.measure(
             {
                 "gradsmith": both_ways(chained(case.ours), inputs, dy),

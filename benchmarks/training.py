@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from benchmarks import timing
-from benchmarks.cases import reuse_memory
+from benchmarks.cases import assert_fused, reuse_memory
 from benchmarks.hand_written import ORDINARY, as_function
 from gradsmith import ops
 
@@ -58,6 +58,7 @@ def main():
     ordinary = as_function(ORDINARY["sign_ste"])
     nets = {"gradsmith": Net(ops.sign_ste), "relu": Net(torch.relu), "ordinary Function": Net(ordinary)}
     timing.assert_agree({name: [nets[name](images).detach()] for name in ("gradsmith", "ordinary Function")})
+    assert_fused(stepper(nets["gradsmith"], images, labels))
     nets["ordinary Function, whole model compiled"] = torch.compile(Net(ordinary))
     nets["gradsmith, whole model compiled"] = torch.compile(Net(ops.sign_ste))
     timings = timing.measure({name: stepper(net, images, labels) for name, net in nets.items()}, rounds=31)
