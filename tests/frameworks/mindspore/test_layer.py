@@ -12,6 +12,7 @@ import gradsmith as gs
 from gradsmith.mindspore import Layer
 from tests.conformance.backend import assert_close, assert_equal, f32
 from tests.conformance.backends.mindspore import graph_mode
+from tests.processes import ROOT
 
 
 def compiled(layer):
@@ -97,6 +98,27 @@ def test_copies_have_state_of_their_own_in_one_graph():
         return ops.concat([first(x), second(x), third(x)])
 
     assert_equal(values(Tensor(f32([0]))).asnumpy(), [1, 2, 3])
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, ms.jit], ids=["pynative", "jit"])
+def test_layers_pickled_by_the_first_release_still_work(wrap):
+    net = pickle.loads((ROOT / "tests" / "fixtures" / "mindspore" / "layers-0.1.pkl").read_bytes())
+    assert [repr(layer) for layer in net] == [
+        "Layer(lower_bound, bound=Buffer(shape=()))",
+        "Layer(prelu, weight=Param(shape=(2,), axis=1))",
+        "Layer(leaky_relu, slope=0.5)",
+        "Layer(upper_bound, bound=Buffer(shape=()))",
+        "Layer(rrelu, lower=0.25, upper=0.75)",
+    ]
+    weights = net.trainable_params()
+
+    def step(x):
+        return ms.value_and_grad(net, 0, weights)(x)
+
+    y, (dx, (dweight,)) = wrap(step)(Tensor(f32([[-5, -1], [1, 5]])))
+    assert_equal(y.asnumpy(), [[-1.5, -0.75], [1, 4]])
+    assert_equal(dx.asnumpy(), [[0, 0.75], [1, 1]])
+    assert_equal(dweight.asnumpy(), [-0.75, -0.25])
 
 
 def test_a_checkpoint_loads_into_a_new_layer(tmp_path):
