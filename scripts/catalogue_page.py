@@ -8,12 +8,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from gradsmith import ops
-from gradsmith.frameworks.numpy.curves import sample
-from gradsmith.frameworks.numpy.plotting import draw_curves
+from gradsmith.tools.plot.curves import sample
+from gradsmith.tools.plot.plotting import draw_curves
 
 PAGE = Path(__file__).parent.parent / "docs" / "catalogue.md"
 GROUPS = {
-    "founding": "Binarisers, bounds and the leaky family",
     "quantisers": "Quantisers",
     "shapers": "Gradient shapers",
     "spikes": "Spikes",

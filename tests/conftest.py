@@ -27,7 +27,7 @@ def _mindspore_recovers():
     if "mindspore" not in sys.modules:
         yield
         return
-    with importlib.import_module("gradsmith.frameworks.mindspore.models").recovering():
+    with importlib.import_module("gradsmith.frameworks.mindspore.tools.models").recovering():
         yield
 
 

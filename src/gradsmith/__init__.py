@@ -36,8 +36,8 @@ from gradsmith.language.maths import (
     uniform,
     where,
 )
-from gradsmith.language.op import op
 from gradsmith.language.state import Buffer, Param
+from gradsmith.runtime.op import op
 
 __all__ = [
     "Buffer",
@@ -83,14 +83,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import gradsmith` quick.
-_TOOLS = {
-    "check": "check",
-    "diff": "port.diff",
-    "emit": "port.emit",
-    "lift": "port.lift",
-    "record": "port.record",
-    "watch": "watch",
-}
+_TOOLS = ("check", "diff", "emit", "lift", "record", "watch")
 # These import a framework, so `from gradsmith import *` leaves them out too.
 _FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
@@ -100,16 +93,16 @@ if _typing.TYPE_CHECKING:
     from gradsmith import mxnet as mxnet
     from gradsmith import torch as torch
     from gradsmith.tools.check import check
-    from gradsmith.tools.port.diff import diff
-    from gradsmith.tools.port.emit import emit
-    from gradsmith.tools.port.lift import lift
-    from gradsmith.tools.port.record import record
+    from gradsmith.tools.diff import diff
+    from gradsmith.tools.emit import emit
+    from gradsmith.tools.lift import lift
+    from gradsmith.tools.record import record
     from gradsmith.tools.watch import watch
 else:
 
     def __getattr__(name):
         if name in _TOOLS:
-            return getattr(_importlib.import_module(f"gradsmith.tools.{_TOOLS[name]}"), name)
+            return getattr(_importlib.import_module(f"gradsmith.tools.{name}"), name)
         if name in _FRAMEWORKS:
             return _importlib.import_module(f"gradsmith.{name}")
         raise AttributeError(f"module 'gradsmith' has no attribute '{name}'")

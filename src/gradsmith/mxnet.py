@@ -3,7 +3,7 @@
 from gradsmith.errors import needs_extra
 
 with needs_extra("mxnet"):
-    from gradsmith.frameworks.mxnet import extension as _extension
+    from gradsmith.frameworks.mxnet.extension import library as _extension
     from gradsmith.frameworks.mxnet.layer import Layer
     from gradsmith.frameworks.mxnet.leaky import LeakyReLU
 

@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 
 import gradsmith as gs
-from gradsmith.tools.layout import Table
 from gradsmith.tools.report import Finding, Report
+from gradsmith.tools.report.layout import Table
 
 HOSTILE = '<script>alert("x")</script>[red]:smile:{{ 7 * 7 }}'
 

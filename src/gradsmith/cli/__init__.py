@@ -5,7 +5,7 @@ import importlib
 import typer
 
 from gradsmith.errors import GradsmithError
-from gradsmith.tools import terminal
+from gradsmith.tools.report import terminal
 
 COMMANDS = ("check", "show", "port", "diff", "doctor")
 _BAD_INPUT = 2

@@ -7,7 +7,7 @@ import typer
 
 from gradsmith.cli import reporting, targets
 from gradsmith.errors import GradsmithError
-from gradsmith.language.dispatch import framework_of
+from gradsmith.language.kinds import framework_of
 
 
 def command(
@@ -28,8 +28,8 @@ def command(
     strict: reporting.Strict = False,
 ) -> None:
     """Compare a ported model with a recording of the original, layer by layer."""
-    from gradsmith.tools.port.diff import diff
-    from gradsmith.tools.port.recording import storage
+    from gradsmith.tools.diff import diff
+    from gradsmith.tools.record import storage
 
     renames = dict(map(_pair, names or ()))
     # A bad file is reported before the port's framework takes its seconds to load.

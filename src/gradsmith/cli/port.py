@@ -9,9 +9,10 @@ import typer
 
 from gradsmith.cli import targets
 from gradsmith.errors import GradsmithError
-from gradsmith.language.op import Op
-from gradsmith.tools import files, terminal
-from gradsmith.tools.port.emit import TARGETS, check_target, emit
+from gradsmith.runtime.op import Op
+from gradsmith.tools import files
+from gradsmith.tools.emit import TARGETS, check_target, emit
+from gradsmith.tools.report import terminal
 
 
 def command(
@@ -42,7 +43,7 @@ def command(
 def _as_op(subject: Any) -> Op[...]:
     if isinstance(subject, Op):
         return subject
-    from gradsmith.tools.port.lift import lift
+    from gradsmith.tools.lift import lift
 
     # Python would show a warning with a line of the command's own code.
     with warnings.catch_warnings(record=True) as caught:

@@ -13,10 +13,11 @@ from rich.console import Console
 from gradsmith import ops
 from gradsmith.cli import targets
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.numpy.curves import Curves, sample
-from gradsmith.language.op import definition_of
-from gradsmith.tools import files, terminal
-from gradsmith.tools.layout import Table
+from gradsmith.runtime.op import definition_of
+from gradsmith.tools import files
+from gradsmith.tools.plot.curves import Curves, sample
+from gradsmith.tools.report import terminal
+from gradsmith.tools.report.layout import Table
 
 _BARS = "▁▂▃▄▅▆▇█"
 _PLAIN_BARS = "_.-=+*#@"
@@ -85,7 +86,7 @@ def _sketch(label: str, curve: NDArray[np.float64], bars: str) -> list[str]:
 
 
 def _save(curves: Curves, path: Path) -> None:
-    from gradsmith.frameworks.numpy import plotting
+    from gradsmith.tools.plot import plotting
 
     figure = plotting.figure_of(curves)
     kind, known = path.suffix[1:].lower(), ("png", "svg", "pdf", "jpg", "jpeg")

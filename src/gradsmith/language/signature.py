@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.errors import GradsmithError
-from gradsmith.language.dispatch import framework_of
+from gradsmith.language.kinds import framework_of
 from gradsmith.language.value import TracedValue, as_float
 
 REQUIRED: Any = inspect.Parameter.empty

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradsmith.compiler.graph import Node, apply, const, where
 from gradsmith.compiler.primitives import PRIMITIVES
-from gradsmith.language.dispatch import framework_of
+from gradsmith.language.kinds import framework_of
 from gradsmith.language.scope import Misuse, current
 
 _LOGIC = ("and", "or", "not")

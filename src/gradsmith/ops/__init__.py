@@ -2,18 +2,22 @@
 
 from gradsmith.ops.activations import (
     dynamic_tanh,
+    elu,
     geglu,
     gelu,
     hard_swish,
+    leaky_relu,
     mish,
+    prelu,
+    rbf,
+    rrelu,
     selu,
     silu,
     snake,
     squared_relu,
     swiglu,
 )
-from gradsmith.ops.compression import gaussian_likelihood, upper_bound
-from gradsmith.ops.founding import elu, leaky_relu, lower_bound, prelu, rbf, rrelu, sign_ste
+from gradsmith.ops.compression import gaussian_likelihood, lower_bound, upper_bound
 from gradsmith.ops.quantisers import (
     approx_sign,
     ceil_ste,
@@ -25,6 +29,7 @@ from gradsmith.ops.quantisers import (
     pact,
     qrelu,
     round_ste,
+    sign_ste,
     stochastic_round,
     swish_sign,
     ternary_ste,

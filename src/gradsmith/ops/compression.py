@@ -4,8 +4,22 @@ import math
 
 from gradsmith.language import maths as gs
 from gradsmith.language.maths import Tensor
-from gradsmith.language.op import op
-from gradsmith.ops.founding import lower_bound
+from gradsmith.runtime.op import op
+
+
+@op
+def lower_bound(x: Tensor, bound: Tensor) -> Tensor:
+    """max(x, bound), with a gradient that can bring `x` back from below the bound.
+
+    `dy` passes where x >= bound or dy < 0, and `bound` gets none. The rule is not linear in `dy`.
+    From Ballé et al., "Variational image compression with a scale hyperprior" (2018).
+    """
+    return gs.maximum(x, bound)
+
+
+@lower_bound.grad
+def _(dy: Tensor, x: Tensor, bound: Tensor) -> tuple[Tensor, None]:
+    return gs.where((x >= bound) | (dy < 0), dy, 0), None
 
 
 @op

@@ -3,7 +3,22 @@
 from gradsmith.errors import GradsmithError
 from gradsmith.language import maths as gs
 from gradsmith.language.maths import Tensor
-from gradsmith.language.op import op
+from gradsmith.runtime.op import op
+
+
+@op
+def sign_ste(x: Tensor, *, clip: float | None = 1.0) -> Tensor:
+    """+1 where x >= 0, else -1 (at NaN too), with a straight-through gradient.
+
+    `dy` passes where abs(x) <= clip, edges included, or everywhere if `clip` is None.
+    From Courbariaux et al., "Binarized Neural Networks" (2016).
+    """
+    return gs.where(x >= 0, 1, -1)
+
+
+@sign_ste.grad
+def _(dy: Tensor, x: Tensor, *, clip: float | None) -> Tensor:
+    return dy if clip is None else gs.where(abs(x) <= clip, dy, 0)
 
 
 @op

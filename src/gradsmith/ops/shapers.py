@@ -2,7 +2,7 @@
 
 from gradsmith.language import maths as gs
 from gradsmith.language.maths import Tensor
-from gradsmith.language.op import op
+from gradsmith.runtime.op import op
 
 
 @op

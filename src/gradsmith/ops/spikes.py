@@ -4,7 +4,7 @@ import math
 
 from gradsmith.language import maths as gs
 from gradsmith.language.maths import Tensor
-from gradsmith.language.op import op
+from gradsmith.runtime.op import op
 
 
 def _fires(x: Tensor, fire_at_zero: bool) -> Tensor:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.frameworks.mxnet import extension, interpreted, portable, steps
+from gradsmith.frameworks.mxnet import portable
+from gradsmith.frameworks.mxnet.extension import interpreted, library, steps
 from tests.conformance.backend import Backend, Model, Outcome, Step, assert_same, is_float
 
 
@@ -38,7 +39,7 @@ def only(path):
             )
             watch(patch, steps, "_kernel")
             for name in ("on_arrays", "on_symbols"):
-                watch(patch, extension, name, lambda: obstacles and obstacles[-1])
+                watch(patch, library, name, lambda: obstacles and obstacles[-1])
         yield
     assert not strayed, f"an op left the {path} path"
 

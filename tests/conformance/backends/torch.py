@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import launch, portable
+from gradsmith.frameworks.torch import portable
+from gradsmith.frameworks.torch.fused import launch
 from tests.conformance.backend import Backend, Model, Outcome, Step, assert_same, is_float
 
 

@@ -9,7 +9,7 @@ import torch
 from mindspore import Tensor, nn, ops
 
 import gradsmith as gs
-from gradsmith.frameworks.mindspore import custom
+from gradsmith.frameworks.mindspore.graph import custom
 from tests.conformance.backend import assert_close, assert_equal, f32
 from tests.conformance.backends.mindspore import graph_mode, only
 from tests.conformance.test_cases import not_the_derivative

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gradsmith.frameworks.mxnet import build
+from gradsmith.kernels.native import build
 
 ARGUMENTS = ["-shared", "-fPIC"]
 
@@ -56,7 +56,7 @@ def test_a_changed_source_is_built_again(source):
 def test_a_killed_build_leaves_neither_a_lock_nor_half_a_library(source):
     source.with_name("stall").touch()
     code = (
-        "import pathlib, sys; from gradsmith.frameworks.mxnet import build\n"
+        "import pathlib, sys; from gradsmith.kernels.native import build\n"
         f"build.library(pathlib.Path(sys.argv[1]), {ARGUMENTS}, '').__enter__()"
     )
     with subprocess.Popen([sys.executable, "-c", code, source], start_new_session=True) as builder:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
-from gradsmith.frameworks.mxnet import extension
+from gradsmith.frameworks.mxnet.extension import library
 from tests.conformance.backends.mxnet import only
 from tests.frameworks.mxnet.running import (
     MODES,
@@ -221,7 +221,7 @@ def test_vjp_can_be_differentiated_and_follows_the_rule():
 class TestWithoutTheExtension:
     @pytest.fixture(autouse=True)
     def _no_extension(self, monkeypatch):
-        monkeypatch.setattr(extension, "unavailable", lambda: "no C++ compiler was found")
+        monkeypatch.setattr(library, "unavailable", lambda: "no C++ compiler was found")
 
     @each_mode
     def test_a_linear_rule_runs_on_built_in_operators(self, mode):

@@ -8,7 +8,7 @@ import pytest
 
 import gradsmith as gs
 from gradsmith.compiler.primitives import BASIC
-from gradsmith.frameworks.mxnet import prelude
+from gradsmith.frameworks.mxnet import operators
 from gradsmith.frameworks.mxnet.dialect import DIALECT
 from tests.conformance.backend import assert_same
 from tests.conformance.backends.mxnet import only
@@ -24,7 +24,7 @@ def test_constants_are_exact(dtype):
     edges = [0.0, -0.0, math.inf, -math.inf, math.nan, 5e-324, 1e-45, 1e39, np.finfo(float).max, 0.1]
     values = [*edges, *(random.standard_normal(30) * 10.0 ** random.integers(-40, 40, 30))]
     ones = mx.nd.ones(1, dtype=dtype)
-    made = np.concatenate([prelude.constant(ones, dtype, float(value)).asnumpy() for value in values])
+    made = np.concatenate([operators.constant(ones, dtype, float(value)).asnumpy() for value in values])
     with np.errstate(all="ignore"):
         assert_same(made, np.array(values).astype(dtype))
 

@@ -6,7 +6,7 @@ import pytest
 from matplotlib import pyplot
 
 import gradsmith as gs
-from gradsmith.frameworks.numpy.curves import sample
+from gradsmith.tools.plot.curves import sample
 from scripts import catalogue_page
 
 matplotlib.use("agg")

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import gradsmith as gs
-from gradsmith.language import dispatch
+from gradsmith.runtime import dispatch
 from tests.conformance.backend import assert_close, assert_equal, f32
 
 scaled_bound = gs.op(lambda w, v: gs.ops.lower_bound(w, 0.11) * v)

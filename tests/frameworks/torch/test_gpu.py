@@ -8,7 +8,7 @@ import torch
 import triton
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import gpu_probe
+from gradsmith.frameworks.torch.fused import gpu_probe
 from gradsmith.kernels import gpu
 from gradsmith.kernels.gpu import kernel, text
 from tests.frameworks.torch.test_kernels import check_prelu, fresh_prelu, integers

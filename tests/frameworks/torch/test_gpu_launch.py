@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import buffers
+from gradsmith.frameworks.torch.fused import buffers
 from gradsmith.kernels.gpu import grid
 from tests.frameworks.torch import test_kernels
 from tests.frameworks.torch.test_kernels import check_prelu, fresh_prelu

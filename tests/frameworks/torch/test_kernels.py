@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import buffers, launch, threads
+from gradsmith.frameworks.torch.fused import buffers, launch, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only

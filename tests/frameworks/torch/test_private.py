@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch import launch, private
+from gradsmith.frameworks.torch import private
+from gradsmith.frameworks.torch.fused import launch
 from tests.frameworks.torch.cases import Together, data
 
 APIS = re.findall(r'_find\("([\w.]+)"\)', Path(private.__file__).read_text())

@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from gradsmith.frameworks.torch import gpu
+from gradsmith.frameworks.torch.fused import gpu
 from gradsmith.kernels.gpu.kernel import Kernel
 from gradsmith.language.config import _KERNELS, kernels_enabled
 from tests.kernels.gpu.watching import watching

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from gradsmith.frameworks.torch import gpu, gpu_probe, launch, portable
+from gradsmith.frameworks.torch import portable
+from gradsmith.frameworks.torch.fused import gpu, gpu_probe, launch
 from gradsmith.kernels.gpu.kernel import Kernel
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.emitting_library import globals_in
+from gradsmith.adapters.emitting.library import globals_in
 from tests.conformance.backend import assert_equal, assert_same, f32
 from tests.processes import run_python
 from tests.tools.port.emitted import emitted

@@ -9,12 +9,12 @@ from jax import Array
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.jax import portable
 from gradsmith.frameworks.jax.general import Task
 from gradsmith.language.definition import Definition
-from gradsmith.language.dispatch import framework_of
+from gradsmith.language.kinds import framework_of
 from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.runtime import operands
 
 KEY = "key"
 

@@ -10,10 +10,10 @@ from jax import Array
 
 from gradsmith.compiler.differentiate import Usage
 from gradsmith.compiler.plan import plan
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.jax import arrays, general, portable
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import operands
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Array:

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.fences import fenced, mended_for_xla
 from gradsmith.frameworks.jax.dialect import DIALECT
+from gradsmith.runtime.fences import fenced, mended_for_xla
 
 _FENCED = fenced(DIALECT)
 _MANTISSA_BITS = {"float16": 10, "bfloat16": 7}

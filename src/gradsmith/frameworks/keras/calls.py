@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.keras.layer import Layer, as_operand
 from gradsmith.language.definition import Definition
-from gradsmith.language.dispatch import framework_of
+from gradsmith.language.kinds import framework_of
+from gradsmith.runtime import layers
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

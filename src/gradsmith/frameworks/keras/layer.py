@@ -11,11 +11,11 @@ import keras
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.keras import saving
-from gradsmith.language.dispatch import load
-from gradsmith.language.op import Op, definition_of
 from gradsmith.language.state import Buffer, Param, State
+from gradsmith.runtime import layers
+from gradsmith.runtime.dispatch import load
+from gradsmith.runtime.op import Op, definition_of
 
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable", "autocast", "activity_regularizer")
 # These keep a Python value in a graph for good. `torch.compile` notices when one changes.

@@ -10,8 +10,8 @@ import numpy as np
 
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.language.definition import DEFINITIONS
-from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, Param, State
+from gradsmith.runtime.op import Op
 
 PACKAGE = "gradsmith"
 

@@ -9,9 +9,6 @@ from mindspore.graph.jit_context import jit_context
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
-from gradsmith.frameworks.caches import keep
 from gradsmith.frameworks.mindspore import eager, fusing, operators
 from gradsmith.frameworks.mindspore.tasks import NUMBER, Task
 from gradsmith.frameworks.mindspore.tensors import DTYPES, Call, is_learned
@@ -19,6 +16,9 @@ from gradsmith.kernels import cpu
 from gradsmith.kernels.layout import ITEM_SIZE
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import operands
+from gradsmith.runtime.caches import keep
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -4,13 +4,13 @@ from typing import Any
 
 from mindspore import Parameter, Tensor, nn
 
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.mindspore import operators
 from gradsmith.frameworks.mindspore.attributes import Attributes
-from gradsmith.frameworks.mindspore.specialise import register, specialise, unique_name
+from gradsmith.frameworks.mindspore.graph.specialise import register, specialise, unique_name
 from gradsmith.frameworks.mindspore.tensors import DTYPES, is_learned
-from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, Param, State
+from gradsmith.runtime import layers
+from gradsmith.runtime.op import Op
 
 
 class Layer(nn.Cell):  # type: ignore[misc]

@@ -10,7 +10,7 @@ from mindspore import Tensor, nn, ops
 
 from gradsmith.compiler import source
 from gradsmith.frameworks.mindspore import cells, operators, scratch
-from gradsmith.frameworks.mindspore.specialise import unique_name
+from gradsmith.frameworks.mindspore.graph.specialise import unique_name
 from gradsmith.frameworks.mindspore.tasks import Task
 
 _MODULES = {"ms": ms, "nn": nn, "ops": ops}

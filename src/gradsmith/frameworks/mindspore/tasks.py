@@ -16,8 +16,8 @@ import numpy as np
 from gradsmith.compiler.differentiate import Stage, Usage
 from gradsmith.compiler.graph import Graph, Node
 from gradsmith.compiler.plan import plan, plan_without_bits
-from gradsmith.frameworks.operands import Shape
 from gradsmith.kernels.layout import Access, Frame, Kind
+from gradsmith.runtime.operands import Shape
 
 # The size of an axis that a compiled graph learns only when it runs.
 DYNAMIC = -1

@@ -12,10 +12,10 @@ from mindspore import Parameter, Tensor, ops
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.mindspore.tasks import NUMBER, Spec, Task, broadcast
-from gradsmith.frameworks.operands import Shape
 from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.runtime import operands
+from gradsmith.runtime.operands import Shape
 
 DTYPES = {name: getattr(ms, name) for name in (*FLOAT_DTYPES, "uint8")}
 _DYNAMIC_RANK = (-2,)

@@ -9,12 +9,13 @@ import mxnet as mx
 import numpy as np
 
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import layers, operands
-from gradsmith.frameworks.mxnet import extension, portable, schedule, steps, tensors
+from gradsmith.frameworks.mxnet import portable, tensors
+from gradsmith.frameworks.mxnet.extension import library, schedule, steps
 from gradsmith.frameworks.mxnet.form import Axis
 from gradsmith.frameworks.mxnet.tensors import Call
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import layers, operands
 
 
 class _Path(NamedTuple):
@@ -46,7 +47,7 @@ def _run(this: Call) -> Any:
         operands.warn_if_lost(this.program, this.values, this.form.dtypes(this.dtype_names()).result)
     if not _path(this).is_extension:
         return this.styled(portable.call(this))
-    apply = extension.on_symbols if this.is_symbolic else extension.on_arrays
+    apply = library.on_symbols if this.is_symbolic else library.on_arrays
     return this.styled(apply(this.form, this.tensors, this.numbers))
 
 
@@ -85,9 +86,7 @@ def _path(this: Call) -> _Path:
     if reason is not None and portable.obstacle(this) is None:
         return _Path(False, reason)
     missing = (
-        extension.unavailable()
-        if tensors.is_cpu(this.context)
-        else f"there are no kernels for {this.context}"
+        library.unavailable() if tensors.is_cpu(this.context) else f"there are no kernels for {this.context}"
     )
     if missing is None:
         return _Path(True, reason)

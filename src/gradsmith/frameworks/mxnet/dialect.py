@@ -1,7 +1,7 @@
 """Graphs as source in MXNet's built-in operators, for NDArrays and Symbols alike. This needs no MXNet.
 
 MXNet has no sound way to give built-in operators another backward. So the source computes each input's slope
-beside the value, and `prelude.with_slope` makes it the gradient. That is right for rules linear in `dy`.
+beside the value, and `operators.with_slope` makes it the gradient. That is right for rules linear in `dy`.
 """
 
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ _BINARY = {
     "and": "logical_and",
     "or": "logical_or",
 }
-# Besides prelude.py, the source reads `F`, `dtype`, and `number`, which makes a value of a Python float.
+# Besides operators.py, the source reads `F`, `dtype`, and `number`, which makes a value of a Python float.
 DIALECT = Dialect(
     {
         **{name: f"F.{name}(a)" for name in _SAME_NAME.split()},

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import layers, operands
-from gradsmith.frameworks.operands import Shape
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.definition import Definition
-from gradsmith.language.op import Op
 from gradsmith.language.signature import Fixed
+from gradsmith.runtime import layers, operands
+from gradsmith.runtime.op import Op
+from gradsmith.runtime.operands import Shape
 
 VERSION = 1
 # Where MXNet's `LeakyReLU` puts gamma: a vector on axis 1 (0 if there is no other), a matrix on 0 and 1.

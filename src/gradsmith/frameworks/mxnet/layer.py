@@ -9,10 +9,10 @@ import numpy as np
 from mxnet.gluon import HybridBlock, Parameter
 
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.mxnet import calls, hybrid, tensors
-from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, State
+from gradsmith.runtime import layers
+from gradsmith.runtime.op import Op
 
 # The blocks whose cached graphs hold a layer's options. Kept apart, so that a copy of the layer has none.
 _HOLDERS: "weakref.WeakKeyDictionary[Layer, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()

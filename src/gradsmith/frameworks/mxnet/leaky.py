@@ -6,10 +6,11 @@ import mxnet as mx
 
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.mxnet import calls, extension, tensors
+from gradsmith.frameworks.mxnet import calls, tensors
+from gradsmith.frameworks.mxnet.extension import library
 from gradsmith.frameworks.mxnet.form import CHANNELS
-from gradsmith.language.op import Op
 from gradsmith.language.signature import REQUIRED
+from gradsmith.runtime.op import Op
 
 _GAMMA = 0.25
 
@@ -41,7 +42,7 @@ def LeakyReLU(
             raise GradsmithError(
                 f"`LeakyReLU` needs `gamma` for `{definition.name}`.\nPass one value for each channel."
             )
-        gamma = mx.sym.var(f"{extension.node_name('leakyrelu')}_gamma", init=mx.init.Constant(_GAMMA))
+        gamma = mx.sym.var(f"{library.node_name('leakyrelu')}_gamma", init=mx.init.Constant(_GAMMA))
     # The built-in's names ignore a `gamma` that they have no use for.
     inputs = (data,) if gamma is None or (second is None and isinstance(act_type, str)) else (data, gamma)
     axes = ((second, CHANNELS),) if second is not None and isinstance(gamma, tensors.TENSOR) else ()

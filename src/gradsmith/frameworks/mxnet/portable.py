@@ -11,12 +11,13 @@ from gradsmith.compiler import source
 from gradsmith.compiler.differentiate import Stage, differentiate, nonlinear_rule
 from gradsmith.compiler.graph import Graph, leaf, substitute, where
 from gradsmith.compiler.program import Program
-from gradsmith.frameworks import operands
-from gradsmith.frameworks.mxnet import dialect, prelude, schedule
-from gradsmith.frameworks.mxnet.extension import node_name
+from gradsmith.frameworks.mxnet import dialect, operators
+from gradsmith.frameworks.mxnet.extension import schedule
+from gradsmith.frameworks.mxnet.extension.library import node_name
 from gradsmith.frameworks.mxnet.form import CHANNELS, Axis
 from gradsmith.frameworks.mxnet.tensors import TENSOR, Call
-from gradsmith.frameworks.operands import Shape
+from gradsmith.runtime import operands
+from gradsmith.runtime.operands import Shape
 
 _BELOW_ONE = 1 - 2.0**-24
 
@@ -117,7 +118,7 @@ class _Run:
         for name, axis in form.axes if data else ():
             if axis is not None:
                 at = names.index(name)
-                values[at] = _lined_up(values[at], axis, prelude.spread(mx.sym, data)[0])
+                values[at] = _lined_up(values[at], axis, operators.spread(mx.sym, data)[0])
         return values
 
     def _converted(self, tensor: Any, dtype: str) -> Any:
@@ -132,7 +133,7 @@ class _Run:
         F, known = self.F, list(values)
         for like in program.noise:
             tensors = [known[at] for at in like if isinstance(known[at], TENSOR)]
-            ones = F.cast(prelude.spread(F, tensors)[0], "float32") if tensors else F.ones((1,))
+            ones = F.cast(operators.spread(F, tensors)[0], "float32") if tensors else F.ones((1,))
             # MXNet's generator rounds to float32, and now and then up to 1.
             draw = F.clip(F.random.uniform_like(ones), 0, _BELOW_ONE)
             known.append(F.stop_gradient(F.cast(draw, self.dtypes.compute)))
@@ -144,20 +145,20 @@ class _Run:
 
     def upstream(self, dy: Any, values: Sequence[Any]) -> Any:
         """`dy` in the result's shape."""
-        ones, _ = prelude.spread(self.F, [value for value in values if isinstance(value, TENSOR)])
+        ones, _ = operators.spread(self.F, [value for value in values if isinstance(value, TENSOR)])
         if isinstance(dy, TENSOR):
             return self.F.broadcast_mul(self.F.cast(dy, self.dtypes.compute), ones)
-        return prelude.constant(ones, self.dtypes.compute, float(dy))
+        return operators.constant(ones, self.dtypes.compute, float(dy))
 
     def evaluate(self, graph: Graph, values: Sequence[Any], moving: Sequence[int], dtype: str) -> list[Any]:
         """The outputs in the whole shape, ready to be cast to `dtype`. Inputs at `moving` get gradients."""
         F, compute = self.F, self.dtypes.compute
         moving = tuple(moving) if _may_need_gradients(self._call) else ()
         places = [at for at, value in enumerate(values) if isinstance(value, TENSOR)]
-        ones, spread = prelude.spread(F, [values[at] for at in places])
+        ones, spread = operators.spread(F, [values[at] for at in places])
         live = dict(zip(places, spread, strict=True))
         with mx.autograd.pause(mx.autograd.is_training()):
-            number = functools.partial(prelude.constant, ones, compute)
+            number = functools.partial(operators.constant, ones, compute)
             given = [
                 F.stop_gradient(live[at]) if at in live else number(value) for at, value in enumerate(values)
             ]
@@ -166,9 +167,9 @@ class _Run:
         outputs = []
         for index, value in enumerate(results[:count]):
             is_narrowed_twice = (compute, dtype) == ("float64", "float16")
-            value = F.stop_gradient(prelude.nearest_half(F, value) if is_narrowed_twice else value)
+            value = F.stop_gradient(operators.nearest_half(F, value) if is_narrowed_twice else value)
             for at, slope in zip(moving, results[count + index :: count], strict=True):
-                value = prelude.with_slope(F, value, live[at], slope)
+                value = operators.with_slope(F, value, live[at], slope)
             outputs.append(value)
         return outputs
 
@@ -176,7 +177,9 @@ class _Run:
 def _function(graph: Graph, moving: tuple[int, ...]) -> Any:
     key = ("mxnet", moving)
     if key not in graph.cache:
-        scope = {name: getattr(prelude, name) for name in dialect.DIALECT.reserved if hasattr(prelude, name)}
+        scope = {
+            name: getattr(operators, name) for name in dialect.DIALECT.reserved if hasattr(operators, name)
+        }
         graph.cache[key] = source.function(
             dialect.with_slopes(graph, moving), dialect.DIALECT, scope, ["F", "dtype", "number"]
         )

@@ -10,11 +10,11 @@ from mxnet.symbol import Symbol
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.mxnet import hybrid
 from gradsmith.frameworks.mxnet.form import Axis, Form
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import operands
 
 TENSOR = (NDArray, Symbol)
 _NUMPY_STYLE = (mx.np.ndarray, mx.sym.np._Symbol)

@@ -11,9 +11,9 @@ from gradsmith.compiler.differentiate import Stage, differentiate
 from gradsmith.compiler.evaluate import evaluate
 from gradsmith.compiler.plan import plan
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import operands
 
 _PATH = "portable, because NumPy runs the reference evaluator. It has no tape, so it saves nothing itself"
 

@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from gradsmith.compiler.differentiate import Usage
 from gradsmith.compiler.plan import plan
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.tensorflow import general, portable, shapes, tensors
 from gradsmith.frameworks.tensorflow.portable import Tensor
 from gradsmith.language.definition import Definition
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import operands
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

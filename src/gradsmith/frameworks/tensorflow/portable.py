@@ -9,8 +9,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.fences import fenced, mended_for_xla
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
+from gradsmith.runtime.fences import fenced, mended_for_xla
 
 Tensor = Any
 

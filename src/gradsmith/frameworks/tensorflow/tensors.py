@@ -8,11 +8,11 @@ from tensorflow.python.eager import record
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.tensorflow import portable, shapes
 from gradsmith.frameworks.tensorflow.general import Task
 from gradsmith.frameworks.tensorflow.portable import Tensor
 from gradsmith.frameworks.tensorflow.shapes import Shape
+from gradsmith.runtime import operands
 
 _NOT_DENSE = {
     tf.SparseTensor: "tf.sparse.to_dense",

@@ -11,13 +11,14 @@ from torch.fx import Proxy
 
 from gradsmith.compiler.differentiate import differentiate
 from gradsmith.compiler.plan import plan
-from gradsmith.frameworks import explain as explaining
-from gradsmith.frameworks import operands
-from gradsmith.frameworks.torch import eager, exporting, general, gpu, portable, private, tensors
-from gradsmith.frameworks.torch.guards import layout_key
-from gradsmith.frameworks.torch.route import Route
+from gradsmith.frameworks.torch import exporting, general, portable, private, tensors
+from gradsmith.frameworks.torch.fused import eager, gpu
+from gradsmith.frameworks.torch.fused.guards import layout_key
+from gradsmith.frameworks.torch.fused.route import Route
 from gradsmith.language.definition import Definition
 from gradsmith.language.value import as_float
+from gradsmith.runtime import explain as explaining
+from gradsmith.runtime import operands
 
 
 def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -128,7 +129,7 @@ def _eager_path(route: Route) -> str:
 
 
 def _cpu_path() -> str:
-    from gradsmith.frameworks.torch import threads
+    from gradsmith.frameworks.torch.fused import threads
 
     pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
     return f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"

@@ -16,9 +16,9 @@ from gradsmith.compiler.differentiate import Backward, Stage, Usage, tangents
 from gradsmith.compiler.graph import Graph, Node
 from gradsmith.compiler.plan import plan
 from gradsmith.compiler.program import Program
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.torch import distributed, portable, private, standard
 from gradsmith.frameworks.torch.tensors import Call, broadcast
+from gradsmith.runtime import operands
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
-from gradsmith.frameworks import layers
 from gradsmith.frameworks.torch import distributed
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, is_jit_tracing
-from gradsmith.language.op import Op
 from gradsmith.language.state import Buffer, State
+from gradsmith.runtime import layers
+from gradsmith.runtime.op import Op
 
 # A tuple, because torch 2.9's compiler cannot trace a union of types.
 _TENSORS = (Tensor, Proxy)

@@ -10,10 +10,11 @@ from torch.compiler import is_dynamo_compiling
 
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks import operands
 from gradsmith.frameworks.torch import distributed
-from gradsmith.language.dispatch import framework_of, load
+from gradsmith.language.kinds import framework_of
 from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.runtime import operands
+from gradsmith.runtime.dispatch import load
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in FLOAT_DTYPES}
 _SYMBOLIC = (torch.SymFloat, torch.SymInt)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Array
+from gradsmith.adapters.checking import Array
 from gradsmith.tools.check.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference

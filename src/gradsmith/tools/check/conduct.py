@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Overwrite, Seen
+from gradsmith.adapters.checking import Overwrite, Seen
 from gradsmith.tools.check import source
 from gradsmith.tools.check.entries import Entries, entries_of
 from gradsmith.tools.check.findings import Findings, located, number, shown, simplest
@@ -45,7 +45,7 @@ def forward_line(subject: Subject) -> source.Line | str:
 
 def _is_ours(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith(
-        ("gradsmith.frameworks", "gradsmith_generated")
+        ("gradsmith.frameworks", "gradsmith.runtime", "gradsmith_generated")
     )
 
 

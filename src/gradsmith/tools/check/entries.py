@@ -4,9 +4,9 @@ import sys
 from types import FrameType
 from typing import Any
 
-from gradsmith.frameworks.checking import Entry
-from gradsmith.language.op import Op
+from gradsmith.adapters.checking import Entry
 from gradsmith.language.scope import CURRENT
+from gradsmith.runtime.op import Op
 from gradsmith.tools.check import source
 from gradsmith.tools.check.subject import Subject
 

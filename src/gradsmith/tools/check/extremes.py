@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Array
+from gradsmith.adapters.checking import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import comparing, lines, source
 from gradsmith.tools.check.conduct import forward_line, rule_line

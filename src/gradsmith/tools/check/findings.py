@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from gradsmith.adapters.checking import Array
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.checking import Array
 from gradsmith.tools.check.runs import Place, Probe
 from gradsmith.tools.check.source import Line
 from gradsmith.tools.check.subject import Subject
-from gradsmith.tools.layout import Table
 from gradsmith.tools.report import SEVERITIES, Finding, Report, Severity
+from gradsmith.tools.report.layout import Table
 
 CODES: dict[str, Severity] = {
     "mutates-grad": "error",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradsmith.adapters.checking import Array
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.checking import Array
 from gradsmith.tools.check import lines
 from gradsmith.tools.check.conduct import rule_line
 from gradsmith.tools.check.entries import Entries

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradsmith.adapters.checking import WrongCount
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.checking import WrongCount
-from gradsmith.language.op import Op
+from gradsmith.runtime.op import Op
 from gradsmith.tools.check.entries import entries_of
 from gradsmith.tools.check.runs import Failure, Run, weights
 from gradsmith.tools.check.subject import Subject

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Array
+from gradsmith.adapters.checking import Array
 from gradsmith.tools.check.runs import EPSILON, Probe, rounded, weights
 from gradsmith.tools.check.subject import Subject
 

@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradsmith.adapters.checking import Adapter, Opened
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.checking import Adapter, Opened
-from gradsmith.language import dispatch
-from gradsmith.language.op import Op
+from gradsmith.language import kinds
 from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.runtime import dispatch
+from gradsmith.runtime.op import Op
 from gradsmith.tools.check import guessing
 from gradsmith.tools.check.runs import Failure, Place, Slot, weights
 from gradsmith.tools.check.subject import Subject, argument_names, signature_of
 
 # Those with a tape of their own. Keras runs on one of them.
-_FRAMEWORKS = [name for name in dict.fromkeys(dispatch.FRAMEWORKS.values()) if name not in ("numpy", "keras")]
+_FRAMEWORKS = [name for name in dict.fromkeys(kinds.FRAMEWORKS.values()) if name not in ("numpy", "keras")]
 # How many calls deep a plain function is searched for its framework and its layers.
 _DEPTH = 3
 
@@ -146,7 +147,7 @@ class Bench(ExitStack):
 
     def adapter(self, framework: str) -> Adapter:
         if framework not in self._adapters:
-            self._adapters[framework] = dispatch.load(framework, "checking").Adapter()
+            self._adapters[framework] = dispatch.load(framework, "tools.checking").Adapter()
             self.enter_context(self._adapters[framework].session())
         return self._adapters[framework]
 
@@ -279,9 +280,9 @@ def _is_function(value: Any) -> bool:
 def _framework_of(value: Any) -> str | None:
     if inspect.ismodule(value) or _is_function(value):
         module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-        name = dispatch.FRAMEWORKS.get(str(module).partition(".")[0])
+        name = kinds.FRAMEWORKS.get(str(module).partition(".")[0])
     else:
-        name = dispatch.framework_of(value if isinstance(value, type) else type(value))
+        name = kinds.framework_of(value if isinstance(value, type) else type(value))
     return name if name in _FRAMEWORKS else None
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Array
+from gradsmith.adapters.checking import Array
 from gradsmith.tools.check import guessing, lines
 from gradsmith.tools.check.runs import Failure, Probe, Run, same, weights
 from gradsmith.tools.check.subject import Subject

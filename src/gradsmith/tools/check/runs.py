@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Array, Seen, WrongCount
+from gradsmith.adapters.checking import Array, Seen, WrongCount
 from gradsmith.language.state import FLOAT_DTYPES
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}

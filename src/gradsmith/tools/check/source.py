@@ -10,7 +10,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from gradsmith.language.dispatch import FRAMEWORKS
+from gradsmith.language.kinds import FRAMEWORKS
 
 # Methods and attributes whose result shares memory with the tensor.
 _VIEWS = frozenset(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.frameworks.checking import Adapter, Array, Opened
+from gradsmith.adapters.checking import Adapter, Array, Opened
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check.runs import (
     Dy,

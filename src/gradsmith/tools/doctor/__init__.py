@@ -12,10 +12,10 @@ from typing import Any
 
 from gradsmith.kernels import cpu
 from gradsmith.language.config import KERNELS_OFF, kernels_enabled
-from gradsmith.language.dispatch import FRAMEWORKS
+from gradsmith.language.kinds import FRAMEWORKS
 from gradsmith.tools.doctor.self_test import FAILED, MARK, Row
-from gradsmith.tools.layout import Table
 from gradsmith.tools.report import Finding, Report
+from gradsmith.tools.report.layout import Table
 
 _SECONDS = 300
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith import ops
-from gradsmith.frameworks.checking import Seen
+from gradsmith.adapters.checking import Seen
 from gradsmith.kernels import gpu
-from gradsmith.language.dispatch import load
 from gradsmith.language.maths import Tensor
-from gradsmith.language.op import op
+from gradsmith.runtime.dispatch import load
+from gradsmith.runtime.op import op
 
 # Frameworks print too.
 MARK = "gradsmith row: "
@@ -46,7 +46,7 @@ def main(name: str) -> None:
     else:
         _tell(_through_autograd(name, name, version))
     if name == "torch":
-        machine = load(name, "machine")
+        machine = load(name, "tools.machine")
         _tell(Row("thread pool", "", "", machine.thread_pool()))
         if (like := machine.on_gpu()) is None:
             _tell(
@@ -63,7 +63,7 @@ def _tell(row: Row) -> None:
 
 
 def _through_autograd(part: str, framework: str, version: str, like: Any = None) -> Row:
-    adapter = load(framework, "checking").Adapter()
+    adapter = load(framework, "tools.checking").Adapter()
     values = []
 
     def upstream(results: Any) -> list[Any]:

@@ -7,8 +7,8 @@
 from typing import Any
 
 from gradsmith.errors import GradsmithError
-from gradsmith.language import dispatch
-from gradsmith.tools.tree import Tree
+from gradsmith.runtime import dispatch
+from gradsmith.tools.model.tree import Tree
 from gradsmith.tools.watch.journal import Options
 from gradsmith.tools.watch.run import Run
 
@@ -27,7 +27,7 @@ def watch(
             f"`every` is {every!r}, and must be a whole number of steps, from 1.\n"
             f"Write `every=100` to watch one step in a hundred."
         )
-    if scaler is not None and dispatch.load(tree.framework, "watching").scale_of(scaler) is None:
+    if scaler is not None and dispatch.load(tree.framework, "tools.watching").scale_of(scaler) is None:
         raise GradsmithError(
             f"`scaler` is a `{type(scaler).__name__}`, which has no loss scale.\n"
             f"Pass the `torch.amp.GradScaler` or the `mindspore.amp` loss scaler itself."

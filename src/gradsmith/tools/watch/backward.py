@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.frameworks.watching import LEAF, Base, Edge
-from gradsmith.tools.tree import parent_of
+from gradsmith.adapters.watching import LEAF, Base, Edge
+from gradsmith.tools.model.tree import parent_of
 from gradsmith.tools.watch.journal import Call, Event, Journal, Step
 from gradsmith.tools.watch.nonfinite import Origins
 from gradsmith.tools.watch.statistics import Measurer, Statistics, size_of, unscaled

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from gradsmith.tools import page
-from gradsmith.tools.layout import Figure, figure
-from gradsmith.tools.tree import label
+from gradsmith.tools.model.tree import label
+from gradsmith.tools.report import page
+from gradsmith.tools.report.layout import Figure, figure
 from gradsmith.tools.watch import health, tables
 from gradsmith.tools.watch.journal import Call, Journal
 from gradsmith.tools.watch.statistics import Statistics

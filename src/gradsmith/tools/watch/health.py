@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from gradsmith.tools.model.tree import Tree, label, parent_of
 from gradsmith.tools.report import Finding, Severity
-from gradsmith.tools.tree import Tree, label, parent_of
 from gradsmith.tools.watch.journal import KEPT_CALLS, Call, Journal, Step
 from gradsmith.tools.watch.statistics import Statistics
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from gradsmith.tools import nested
+from gradsmith.tools.model import nested
 from gradsmith.tools.watch.journal import Call
 
 

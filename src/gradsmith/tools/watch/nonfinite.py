@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gradsmith.errors import GradsmithError
+from gradsmith.tools.model.tree import label, parent_of
 from gradsmith.tools.report import Finding, Severity
-from gradsmith.tools.tree import label, parent_of
 from gradsmith.tools.watch.journal import Call, Journal
 from gradsmith.tools.watch.statistics import MINUS, NAN, Statistics, size_of
 

@@ -6,9 +6,9 @@ from dataclasses import fields
 from typing import Any
 
 from gradsmith.errors import GradsmithError
-from gradsmith.tools.layout import Figure, Table
+from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.report import Finding, Report
-from gradsmith.tools.tree import Tree, label
+from gradsmith.tools.report.layout import Figure, Table
 from gradsmith.tools.watch import charts, health, tables
 from gradsmith.tools.watch.journal import Call, Event, Journal, Options, Parameter, Step
 from gradsmith.tools.watch.statistics import Statistics, as_data, size_of

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gradsmith.tools.layout import Table, figure
-from gradsmith.tools.tree import label, parent_of
+from gradsmith.tools.model.tree import label, parent_of
+from gradsmith.tools.report.layout import Table, figure
 from gradsmith.tools.watch import health
 from gradsmith.tools.watch.journal import Call, Holding, Journal, Step
 from gradsmith.tools.watch.statistics import Statistics, size_of

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gradsmith.frameworks.watching import Base, Edge
-from gradsmith.language import dispatch
-from gradsmith.tools import nested
-from gradsmith.tools.tree import Tree, label
+from gradsmith.adapters.watching import Base, Edge
+from gradsmith.runtime import dispatch
+from gradsmith.tools.model import nested
+from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.watch import health
 from gradsmith.tools.watch.backward import Flow, Passes, Tap
 from gradsmith.tools.watch.journal import KEPT_CALLS, Call, Holding, Journal, Step
@@ -46,7 +46,7 @@ class _Stack(threading.local):
 class Tracker:
     def __init__(self, tree: Tree, journal: Journal):
         self._tree, self._journal, self._api = tree, journal, tree.api
-        self._hooks: Any = dispatch.load(tree.framework, "watching")
+        self._hooks: Any = dispatch.load(tree.framework, "tools.watching")
         self._measure = Measurer(self._api, self._hooks.version_of)
         self._origins = Origins(journal)
         self._passes = Passes(journal, self._origins, self._measure, self._api, self._hooks)

@@ -1,0 +1,297 @@
+"""What an emitted module is in every framework: a function named as the op, a class, formulas and helpers.
+
+Each target has a function `module_source(definition) -> str`, which imports no framework. It makes a
+`Module`, defines a private function for each variant, and asks for the text.
+"""
+
+import builtins
+import inspect
+import keyword
+import math
+import numbers
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from gradsmith.adapters.emitting import library
+from gradsmith.adapters.emitting.options import NUMBER, Variant, variants
+from gradsmith.compiler.source import Names
+from gradsmith.errors import GradsmithError
+from gradsmith.language.definition import Definition
+from gradsmith.language.signature import REQUIRED
+from gradsmith.language.value import as_float
+from gradsmith.runtime.layers import MODE
+
+# An option with one of these names gets a trailing underscore as an attribute: some base class has it.
+_ATTRIBUTES = (
+    "apply build call cast compile construct double dtype eval float forward half input name output params "
+    "parameters prefix to train trainable training type weights"
+)
+
+
+class LayerStyle(NamedTuple):
+    """How a framework spells its usual class."""
+
+    base: str
+    method: str  # its header, with `{}` for the op's inputs
+    # The call for an op with the option `training`, from `{op}` and `{arguments}`.
+    in_mode: str = "{op}({arguments}, training=self.training)"
+    # The method's further parameter for such an op, where the framework passes the mode in.
+    mode_parameter: str = ""
+    # What `__init__` passes to the base class. `**kwargs` is then one of its own parameters too.
+    base_arguments: str = ""
+    # Whether a compiled graph would keep an option's old value, so that assigning one has to be refused.
+    is_frozen: bool = True
+
+
+class Module:
+    """A module in the making. `helpers` names modules of ours, from which it copies what its code reads."""
+
+    def __init__(self, definition: Definition, helpers: Sequence[str] = ()):
+        self.definition = definition
+        self.signature = definition.signature
+        self.variants = variants(definition)
+        is_usable = definition.name.isidentifier() and not keyword.iskeyword(definition.name)
+        self.name = definition.name if is_usable else Names().fresh(definition.name)
+        self._helpers = helpers
+        self._globals = {name for module in helpers for name in library.names_in(module)}
+        self._taken = {self.name, *self.signature.defaults}
+        self._exported = [self.name]
+        self.definitions: dict[str, str] = {}
+        self._by_body: dict[str, str] = {}
+
+    def values(self, option: str) -> list[Any]:
+        """Those that the module holds."""
+        return list(dict.fromkeys(variant.options[option] for variant in self.variants))
+
+    def private(self, wish: str) -> str:
+        """A new global name. It starts with an underscore, which those from `names` never do."""
+        name = stem = f"_{wish.strip('_')}"
+        serial = 1
+        while name in self._taken or name in self._globals:
+            serial += 1
+            name = f"{stem}{serial}"
+        self._taken.add(name)
+        return name
+
+    def names(self, *reserved: str) -> Names:
+        """For the locals of a private function."""
+        return Names({*self._globals, *reserved})
+
+    def define(self, role: str, write: Callable[[str], str]) -> str:
+        """Adds what `write` gives for a name, and returns the name. Variants share equal definitions."""
+        key = write("_")
+        if key not in self._by_body:
+            name = self._by_body[key] = self.private(f"{self.name}_{role}")
+            self.definitions[name] = re.sub(r"(?m) +$", "", write(name)).rstrip()
+        return self._by_body[key]
+
+    def define_function(
+        self, role: str, parameters: Iterable[str], body: Sequence[str], decorator: str = ""
+    ) -> str:
+        listed = ", ".join(parameters)
+        return self.define(role, lambda name: "\n".join(block(f"def {name}({listed})", body, decorator)))
+
+    def function(
+        self, runner: Callable[[Variant], str], *, extra: Sequence[str] = (), decorator: str = ""
+    ) -> str:
+        """The public function. `runner` names a function of the inputs, the run-time options and `extra`."""
+
+        def call(variant: Variant) -> list[str]:
+            arguments = ", ".join([*self.signature.inputs, *variant.scalars, *extra])
+            return [f"return {runner(variant)}({arguments})"]
+
+        return self.function_of(call, extra=extra, decorator=decorator)
+
+    def function_of(
+        self,
+        body: Callable[[Variant], list[str]],
+        *,
+        extra: Sequence[str] = (),
+        decorator: str = "",
+        annotations: Mapping[str, str] | None = None,
+    ) -> str:
+        self.refuse_parameters({*extra, "ValueError"})
+        options = [self._parameter(name, (annotations or {}).get(name)) for name in self.signature.options]
+        options += [f"{name}=None" for name in extra]
+        parameters = [*map(self._parameter, self.signature.inputs), *(["*", *options] if options else [])]
+        text = inspect.cleandoc(self.definition.op.__doc__ or "")
+        lines = [*(docstring(text) if text else []), *self.by_variant(body)]
+        return "\n".join(block(f"def {self.name}({', '.join(parameters)})", lines, decorator))
+
+    def by_variant(self, body: Callable[[Variant], list[str]]) -> list[str]:
+        """Statements that run the body for the options' values, or raise if the module lacks those."""
+        bodies = [body(variant) for variant in self.variants]
+        branches = [
+            block(f"if {self._test(one)}", own) for one, own in zip(self.variants, bodies, strict=True)
+        ]
+        if self._covers_every_value():
+            is_same = all(own == bodies[0] for own in bodies)
+            return bodies[0] if is_same else [*chain(*branches[:-1]), *bodies[-1]]
+        held = "; ".join(
+            ", ".join(
+                f"{name}={'a number' if value is NUMBER else repr(value)}"
+                for name, value in variant.options.items()
+                if self.values(name) != [NUMBER]
+            )
+            for variant in self.variants
+        )
+        message = (
+            f"This module holds `{self.name}` only for {held}.\nFor another value, emit an op that sets it."
+        )
+        return [
+            *chain(*branches),
+            "raise ValueError(",
+            *(f"    {line!r}" for line in message.splitlines(True)),
+            ")",
+        ]
+
+    def layer(self, style: LayerStyle) -> str:
+        """The class. Options are its attributes, and inputs the arguments of its call."""
+        follows_mode = MODE in self.signature.options and set(self.values(MODE)) == {False, True}
+        options = [name for name in self.signature.options if name != MODE or not follows_mode]
+        attributes = {name: f"{name}_" if name in _ATTRIBUTES.split() else name for name in options}
+        self.refuse_parameters({"self", "super"})
+        self.refuse_name(re.findall(r"(\w+)[.(]", f"{style.base} {style.in_mode}"))
+        inputs = Names(
+            re.findall(r"\w+", f"{style.method} {style.in_mode if follows_mode else ''} {self.name}")
+        )
+        given = {name: inputs.fresh(name) for name in self.signature.inputs}
+        arguments = ", ".join([*given.values(), *(f"{name}=self.{own}" for name, own in attributes.items())])
+        call = (style.in_mode if follows_mode else "{op}({arguments})").format(
+            op=self.name, arguments=arguments
+        )
+        parameters = ", ".join(own + self._parameter(name).removeprefix(name) for name, own in given.items())
+        if follows_mode and style.mode_parameter:
+            parameters += f", {style.mode_parameter}"
+        methods = [
+            *self._attribute_methods(style, attributes),
+            block(f"def {style.method.format(parameters)}", [f"return {call}"]),
+        ]
+        summary = f"`{self.name}` as a layer." + (f" `{MODE}` follows its mode." if follows_mode else "")
+        body = [*docstring(summary), *(line for method in methods for line in ("", *method))]
+        return "\n".join(block(f"class {self._class_name()}({style.base})", body))
+
+    def refuse_parameters(self, needed: Collection[str]) -> None:
+        self.refuse_name(needed, *self.signature.defaults)
+
+    def refuse_name(self, needed: Collection[str], *others: str) -> None:
+        for name in (self.name, *others):
+            if name in needed:
+                raise GradsmithError(
+                    f"`{self.name}` cannot be emitted: it uses the name `{name}`, which the module needs for "
+                    f"something else.\nRename that in the op."
+                )
+
+    def text(self, title: str, public: Sequence[str], setup: Sequence[str] = ()) -> str:
+        """The whole module. `setup` holds statements to run once everything is defined."""
+        needed = library.globals_in("\n".join([*self.definitions.values(), *setup]))
+        needed |= library.globals_in("\n".join(public)).difference(self._exported)
+        found = library.excerpt(self._helpers, needed)
+        imports = "\n".join(sorted(found.imports, key=lambda line: (line.startswith("from"), line)))
+        private = "\n\n\n".join([*self.definitions.values(), *found.helpers, "\n".join(setup)]).strip()
+        # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
+        for name in sorted(library.globals_in(private).intersection(self._exported)):
+            if hasattr(builtins, name):
+                imports += f"\nfrom builtins import {name}"
+            new = self.private(f"{name}_helper")
+            imports, private = (library.renamed(part, name, new) for part in (imports, private))
+        header = f'"""`{self.name}` {title}, generated by gradsmith."""'
+        exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self._exported)) + "]"
+        return "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", *public, private])) + "\n"
+
+    def _covers_every_value(self) -> bool:
+        """A helper refuses whatever is no number, so a run-time option needs no test."""
+        values = [self.values(name) for name in self.signature.options]
+        return all(NUMBER in own for own in values) and len(self.variants) == math.prod(map(len, values))
+
+    def _test(self, variant: Variant) -> str:
+        tests = []
+        for name, value in variant.options.items():
+            if value is NUMBER:
+                others = (other for other in self.values(name) if other is not NUMBER)
+                tests += [_comparison(name, other, "is not", "!=") for other in others]
+            else:
+                tests.append(_comparison(name, value, "is", "=="))
+        return " and ".join(tests)
+
+    def _parameter(self, name: str, annotation: str | None = None) -> str:
+        default = self.signature.defaults[name]
+        declared, equals = (name, "=") if annotation is None else (f"{name}: {annotation}", " = ")
+        if default is REQUIRED:
+            return declared
+        if isinstance(default, numbers.Real | str | None) or getattr(default, "shape", None) == ():
+            return f"{declared}{equals}{literal(default)}"
+        raise GradsmithError(
+            f"`{self.name}` cannot be emitted: the default of `{name}` is a `{type(default).__name__}`.\n"
+            f"Give it a number as its default, or none."
+        )
+
+    def _attribute_methods(self, style: LayerStyle, attributes: Mapping[str, str]) -> list[list[str]]:
+        if not attributes and not style.base_arguments:
+            return []
+        rest = f"**{Names(attributes).fresh('kwargs')}"
+        passes_on = "**kwargs" in style.base_arguments
+        parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *[rest] * passes_on]
+        body = [
+            f"super().__init__({style.base_arguments.replace('**kwargs', rest)})",
+            *(f"self.{own} = {name}" for name, own in attributes.items()),
+        ]
+        methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
+        if style.is_frozen and attributes:
+            message = (
+                "A compiled graph would keep the old `{name}`.\\nMake a new layer, or call the function."
+            )
+            refusal = block(
+                f"if name in {tuple(attributes.values())} and name in self.__dict__",
+                [f'raise AttributeError(f"{message}")'],
+            )
+            methods.append(
+                block("def __setattr__(self, name, value)", [*refusal, "super().__setattr__(name, value)"])
+            )
+        return methods
+
+    def _class_name(self) -> str:
+        name = "".join(part[:1].upper() + part[1:] for part in self.name.split("_"))
+        if name == self.name or not name.isidentifier() or keyword.iskeyword(name):
+            name = f"{self.name}Layer"
+        self._exported.append(name)
+        return name
+
+
+def block(header: str, body: Iterable[str], decorator: str = "") -> list[str]:
+    return [
+        *([f"@{decorator}"] if decorator else []),
+        f"{header}:",
+        *(line and f"    {line}" for line in body),
+    ]
+
+
+def docstring(text: str) -> list[str]:
+    """Lines that hold the text as text, whatever is in it."""
+    escaped = "".join(
+        character
+        if character == "\n" or (character.isprintable() and character != "\\")
+        else repr(character)[1:-1]
+        for character in text
+    )
+    escaped = re.sub(r'"(?="|\Z)', r'\\"', escaped)
+    return f'"""{escaped}{chr(10) if chr(10) in escaped else ""}"""'.split("\n")
+
+
+def literal(value: Any) -> str:
+    """A number, bool, str or None as source. It reads no name, since the op's own could hide it."""
+    if hasattr(value, "item"):
+        value = value.item()
+    if value is None or isinstance(value, bool):
+        return repr(value)
+    if isinstance(value, str | int):
+        # As the plain type: a member of an enumeration has another `repr`.
+        return str.__repr__(value) if isinstance(value, str) else repr(int(value))
+    number = as_float(value)
+    return "(1e999 - 1e999)" if math.isnan(number) else repr(number).replace("inf", "1e999")
+
+
+def _comparison(option: str, value: Any, identity: str, equality: str) -> str:
+    return f"{option} {identity if value is None or isinstance(value, bool) else equality} {literal(value)}"

@@ -1,0 +1,1 @@
+"""Ops in MindSpore's compiled graphs: GRAPH_MODE and `ms.jit`."""

@@ -1,0 +1,161 @@
+"""Ops in compiled graphs: GRAPH_MODE and `ms.jit`.
+
+MindSpore parses source and never runs it. So a call asks `specialise` for a function, which is generated here
+from the operands' shapes and dtypes.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mindspore as ms
+
+from gradsmith.compiler.differentiate import no_forward_mode, nonlinear_rule
+from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.mindspore import cells, fusing, portable
+from gradsmith.frameworks.mindspore.graph import custom, rules
+from gradsmith.frameworks.mindspore.graph.specialise import exported, is_forward_mode, register, specialise
+from gradsmith.frameworks.mindspore.refusals import RefusalCell
+from gradsmith.frameworks.mindspore.tasks import DYNAMIC, NUMBER, Spec
+from gradsmith.frameworks.mindspore.tensors import Call, Symbol
+from gradsmith.kernels import cpu
+from gradsmith.language.config import kernels_enabled_everywhere
+from gradsmith.language.definition import Definition
+from gradsmith.runtime import operands
+from gradsmith.runtime.op import Op
+
+
+class Source:
+    """A function of `(inputs, options)` in the making, and the objects that it names."""
+
+    def __init__(self) -> None:
+        self._scope: dict[str, Any] = {}
+
+    def name(self, value: Any) -> str:
+        name = f"held{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+    def load(self, body: Sequence[str]) -> Callable[..., Any]:
+        text = cells.define("def call(inputs, options)", body)
+        function: Callable[..., Any] = portable.load(text, self._scope).call
+        return function
+
+    def call(self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
+        """Statements that return the op's result."""
+        this, statements, names = self._operands(definition, args, kwargs)
+        # MindSpore's forward mode differentiates backward by `dy`, which is right only if it is linear.
+        for position in sorted(this.wanted) if is_forward_mode() else ():
+            if (culprit := nonlinear_rule(this.program.graph, frozenset({position}))) is not None:
+                statements.append(
+                    f"{names[position]} = {self._refusing(no_forward_mode(culprit), names[position])}"
+                )
+        try:
+            cell = rules.cell(this.task(fused=why_not_fused(this) is None).route(this.wanted))
+        except cpu.CannotLoad as error:
+            cpu.give_up(error)
+            return self.call(definition, args, kwargs)
+        return [*statements, f"return {self.name(cell)}({', '.join(names)})[0]"]
+
+    def vjp(
+        self, definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> list[str]:
+        this, statements, names = self._operands(definition, args, kwargs)
+        this.check_dy(dy)
+        compute = this.dtypes.compute
+        task = this.task(fused=why_not_fused(this) is None, result=compute)
+        route = task.route(this.wanted, has_forward=False)
+        upstream = f"ops.broadcast_to({_converted(dy, compute)}, {cells.shape_of(names)})"
+        statements.append(
+            f"all = {self.name(rules.cell(route))}.bprop({', '.join(names)}, (), ({upstream},))"
+        )
+        gradients = route.plan.backward.gradients[: this.program.arity]
+        picked = ["None" if gradient is None else f"all[{i}]" for i, gradient in enumerate(gradients)]
+        return [*statements, f"return {cells.as_tuple(picked)}"]
+
+    def _operands(
+        self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Call, list[str], list[str]]:
+        """The call, statements that make a float tensor of each operand and draw, and the names of those."""
+        program, values = definition.bind(args, kwargs)
+        this = Call(program, values)
+        compute = this.dtypes.compute
+        known = [value.value if isinstance(value, Symbol) else float(value) for value in values]
+        operands.warn_if_lost(program, known, this.dtypes.result)
+        names = [f"x{position}" for position in range(len(this.specs))]
+        expressions = [
+            _converted(value, compute if spec.dtype == NUMBER else spec.dtype)
+            for value, spec in zip(values, this.specs, strict=False)
+        ]
+        for position in this.tensor_options:
+            if not values[position].is_held:
+                error = operands.option_needs_gradient(program, position)
+                expressions[position] = self._refusing(error, expressions[position])
+        for like, spec in zip(program.noise, this.specs[len(values) :], strict=True):
+            shape = cells.shape_of([names[i] for i in like]) if DYNAMIC in spec.shape else spec.shape
+            expressions.append(f"ops.cast(ops.rand({shape}), ms.{compute})")
+        this.specs = [Spec((), compute) if spec.dtype == NUMBER else spec for spec in this.specs]
+        return this, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
+
+    def _refusing(self, error: GradsmithError, expression: str) -> str:
+        return f"{self.name(RefusalCell(str(error)))}({expression})"
+
+
+def _converted(value: Any, dtype: str) -> str:
+    if not isinstance(value, Symbol):
+        return f"number('{float(value)!r}', ms.{dtype})"
+    return value.expression if value.dtype == dtype else f"ops.cast({value.expression}, ms.{dtype})"
+
+
+def why_not_fused(this: Call) -> str | None:
+    if (
+        exported() is not None
+        or os.environ.get("MS_COMPILER_CACHE_ENABLE") == "1"
+        or ms.get_context("enable_compile_cache")
+    ):
+        return "the graph goes to a file, and kernels last only as long as their process"
+    return fusing.why_not(this, kernels_enabled_everywhere()) or custom.unavailable()
+
+
+class _Method:
+    """`__call__` or `vjp` of one op."""
+
+    def __init__(self, op: Op[...], name: str):
+        self._op, self._name = op, name
+
+    def eager(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        return getattr(type(self._op), self._name)(self._op, *inputs, **options)
+
+    def compiled(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
+        source, definition = Source(), self._op._definition
+        if self._name == "vjp":
+            return source.load(source.vjp(definition, inputs[0], inputs[1:], options))
+        return source.load(source.call(definition, inputs, options))
+
+
+def make_parsable(op: Any) -> None:
+    """Gives the op what the two functions below read."""
+    if "_graph_methods" not in vars(op):
+        op._graph_methods = _Method(op, "__call__"), _Method(op, "vjp")
+        op._call_key, op._vjp_key = map(register, op._graph_methods)
+
+
+def _call(self: Any, *inputs: Any, **options: Any) -> Any:
+    return specialise(self._call_key, inputs, options)(inputs, options)
+
+
+def _vjp(self: Any, *inputs: Any, **options: Any) -> Any:
+    return specialise(self._vjp_key, inputs, options)(inputs, options)
+
+
+def _parse_instead(method: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
+    """MindSpore parses what a method wraps. Methods on the op itself would stop `torch.compile`."""
+    vars(method).update(__signature__=inspect.signature(method), __wrapped__=stand_in)
+    # MindSpore would compile two like calls once, and they would draw the same noise.
+    for function in (method, stand_in):
+        vars(function)["__function_forbid_reuse__"] = True
+
+
+_parse_instead(Op.__call__, _call)
+_parse_instead(Op.vjp, _vjp)

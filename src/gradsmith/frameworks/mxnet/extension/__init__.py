@@ -1,0 +1,1 @@
+"""The C++ extension of MXNet: one native operator that runs any op."""

@@ -1,0 +1,1 @@
+"""The adapters through which the tools work on PyTorch. Code that runs an op never imports them."""

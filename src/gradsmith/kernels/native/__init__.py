@@ -1,0 +1,1 @@
+"""C++ code that is compiled on the user's machine."""

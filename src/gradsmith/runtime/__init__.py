@@ -1,0 +1,1 @@
+"""Everything between the compiler and a framework, written once. It imports no framework."""

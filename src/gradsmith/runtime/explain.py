@@ -1,0 +1,89 @@
+"""The text of `op.explain`."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+
+from gradsmith.compiler.differentiate import Backward
+from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.plan import Plan
+from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.program import Program
+from gradsmith.compiler.source import OPERATORS, Dialect, Names, listing
+from gradsmith.runtime.operands import Dtypes, Shape
+
+_ARGUMENTS = {"where": "a, b, c", "clip": "a, b, c", "maximum": "a, b", "minimum": "a, b", "fmod": "a, b"}
+_PASS_THROUGH = ("stop_gradient", "surrogate", "spread")
+LANGUAGE = Dialect(
+    {
+        **{name: f"{name}({_ARGUMENTS.get(name, 'a')})" for name in PRIMITIVES if name not in _PASS_THROUGH},
+        **OPERATORS,
+        "mod": "a % b",
+        "floordiv": "a // b",
+        "pow": "a ** b",
+        "power": "a ** b",
+    }
+)
+
+
+def explain(
+    program: Program,
+    plan: Plan,
+    shapes: Sequence[Shape],
+    sizes: Sequence[int],
+    dtypes: Dtypes,
+    shape: Shape,
+    path: str | None,
+) -> str:
+    """`shapes` and `sizes`, in bytes, are those of each operand, noise included. A number's size is 0."""
+    names = Names()
+    backward = plan.backward
+    leaves = (
+        *program.graph.inputs,
+        *backward.dys,
+        *plan.bits,
+        *(s.leaf for t in backward.stages for s in t.sums),
+    )
+    named = {node: names.fresh(node.attr) for node in dict.fromkeys(leaves)}
+    results = [f"{name} = " for name in (names.fresh("y"), *(named[bit] for bit in plan.bits))]
+
+    saved = [f"{named[program.graph.inputs[i]]}: {sizes[i]:,} bytes" for i in plan.saved if sizes[i]]
+    saved += [f"{named[bit]}: {-(-math.prod(shape) // 8):,} bytes, at 1 bit an element" for bit in plan.bits]
+    sections = {
+        "forward": _assignments(plan.forward, results, named, names),
+        "backward": _backward(program, backward, shapes, shape, named, names),
+        "saved for backward": saved or ["nothing"],
+        **({"path": [path]} if path else {}),
+    }
+    lines = [f"{program.name}: {dtypes.result} {shape}, computed in {dtypes.compute}"]
+    for title, body in sections.items():
+        lines += [f"{title}:", textwrap.indent("\n".join(body), "    ")]
+    return "\n".join(lines)
+
+
+def _assignments(graph: Graph, targets: Sequence[str], named: dict[Node, str], names: Names) -> list[str]:
+    statements, results = listing(graph, LANGUAGE, [named[node] for node in graph.inputs], names)
+    return [*statements, *(target + result for target, result in zip(targets, results, strict=True))]
+
+
+def _backward(
+    program: Program,
+    backward: Backward,
+    shapes: Sequence[Shape],
+    shape: Shape,
+    named: dict[Node, str],
+    names: Names,
+) -> list[str]:
+    lines: list[str] = []
+    written: set[Node] = set()
+    for stage in backward.stages:
+        targets = []
+        for node, _ in stage.sums:
+            targets.append(f"{named[node]} {'+=' if node in written else '='} ")
+            written.add(node)
+        lines += _assignments(stage.graph, targets, named, names)
+        for offset, (_, like) in enumerate(stage.sums, len(lines) - len(targets)):
+            if all(shapes[position] != shape for position in like):
+                lines[offset] += "  # summed over broadcast axes"
+    without = [f"`{program.label(i)}`" for i in range(program.arity) if backward.gradients[i] is None]
+    return [*lines, *([f"# no gradient for {', '.join(without)} in this call"] if without else [])]

@@ -1,0 +1,127 @@
+"""What a layer is in every framework: an op, with some of its parameters bound."""
+
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language.definition import Definition
+from gradsmith.language.kinds import framework_of
+from gradsmith.language.signature import REQUIRED
+from gradsmith.language.state import Buffer, Param, State
+from gradsmith.runtime.op import definition_of
+
+# An option of this name is not an attribute of its own: it follows the layer's mode.
+MODE = "training"
+
+
+class Bindings(NamedTuple):
+    """A layer's attributes, each under the name of the op's own parameter."""
+
+    state: dict[str, State]  # for the framework to make tensors of
+    plain: dict[str, Any]  # numbers bound to inputs, and every other option
+    axes: dict[str, int | None]  # for each bound input
+
+
+def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str], bool]) -> Bindings:
+    """Checks the arguments of a layer's constructor. `is_taken` tells the attributes of the base class."""
+    signature = definition_of(op, "A layer").signature
+    signature.check_known(arguments)
+    if MODE in arguments and MODE in signature.options:
+        raise GradsmithError(
+            f"Option `{MODE}` of `{signature.name}` follows the layer's mode, and cannot be bound.\n"
+            f"Leave it out, and switch the layer between training and evaluation."
+        )
+    options = {name: signature.defaults[name] for name in signature.options if name != MODE}
+    result = Bindings({}, {}, {})
+    for name, value in {**options, **arguments}.items():
+        subject = f"`{name}` of `{signature.name}`"
+        if is_taken(name):
+            raise GradsmithError(f"{subject} would hide the layer's own `{name}`.\nRename it in the op.")
+        if name in signature.inputs:
+            result.axes[name] = value._axis if isinstance(value, State) else None
+            if not isinstance(value, State | numbers.Real):
+                raise GradsmithError(
+                    f"Input {subject} is bound to a `{type(value).__name__}`.\n"
+                    f"Bind a number, a `gs.Param` to learn it, or a `gs.Buffer` to keep it fixed."
+                )
+        elif value is REQUIRED:
+            raise GradsmithError(f"Option {subject} has no default.\nPass `{name}=` to the layer.")
+        elif isinstance(value, Param):
+            raise learned_option(signature.name, name)
+        elif isinstance(value, Buffer):
+            # A buffer is a run-time scalar, whatever the option's kind.
+            signature.option(name, value._value)
+        else:
+            value = signature.option(name, value)
+            if framework_of(type(value)):
+                raise GradsmithError(
+                    f"Option {subject} is bound to a tensor.\nBind a number or a `gs.Buffer`."
+                )
+        (result.state if isinstance(value, State) else result.plain)[name] = value
+    return result
+
+
+def learned_option(op: str, name: str) -> GradsmithError:
+    return GradsmithError(
+        f"Option `{name}` of `{op}` is bound to a learnable parameter, and options get no gradient.\n"
+        f"To learn it, make it a positional input of the op. To save it, bind a `gs.Buffer`."
+    )
+
+
+def binds_input(layer: Any, name: str, value: Any) -> bool:
+    """Whether this assignment binds an input, whose default the layer would otherwise go on using."""
+    if "op" not in vars(layer) or not isinstance(value, numbers.Real):
+        return False
+    signature = layer.op._definition.signature
+    return name in signature.inputs and signature.defaults[name] is not REQUIRED
+
+
+def summary(layer: Any, bound: Sequence[str], kind_of: Callable[[str], str | None]) -> str:
+    """The op and the attributes, for a `repr`. `kind_of` a name is "Param", "Buffer" or None."""
+    parts = [layer.op.__name__]
+    for name in (*bound, *(name for name in layer.op._definition.signature.options if name != MODE)):
+        value, axis = getattr(layer, name), layer._axes.get(name)
+        if (kind := kind_of(name)) is None:
+            parts.append(f"{name}={value!r}")
+        else:
+            shape = None if value.shape is None else tuple(value.shape)  # Gluon may not know it yet
+            parts.append(f"{name}={kind}(shape={shape}{'' if axis is None else f', axis={axis}'})")
+    return ", ".join(parts)
+
+
+def call_inputs(
+    definition: Definition, bound: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments of a layer's call, by the names of the inputs that are not bound."""
+    free = [name for name in definition.signature.inputs if name not in bound]
+    given = dict(zip(free, args, strict=False))
+    if len(args) > len(free) or any(name in given or name not in free for name in kwargs):
+        raise GradsmithError(
+            f"This layer of `{definition.name}` is called with ({', '.join(free)}), and got {len(args)} "
+            f"argument(s) by position and {sorted(kwargs)} by name.\n"
+            f"Everything else is an attribute of the layer."
+        )
+    return {**given, **kwargs}
+
+
+def aligned_shape(
+    definition: Definition, name: str, shape: Sequence[int], axis: int | None, data: Sequence[int]
+) -> tuple[int, ...]:
+    """The shape in which a bound tensor lines up with data of the shape `data`."""
+    if len(shape) != 1:
+        return tuple(shape)
+    subject = f"`{name}` of `{definition.name}`"
+    if shape[0] == 1:
+        return (1,) if data else ()
+    if axis is None:
+        raise GradsmithError(
+            f"{subject} is a vector of {shape[0]} elements, and has no axis.\n"
+            f"Make the layer with `{name}=gs.Param(..., axis=...)`, or `gs.Buffer`, to say where it lines up."
+        )
+    if not -len(data) <= axis < len(data) or data[axis] != shape[0]:
+        raise GradsmithError(
+            f"{subject} has {shape[0]} elements for axis {axis}, and the data has shape {tuple(data)}.\n"
+            f"Give it the size and axis of the data's channels."
+        )
+    return (shape[0], *[1] * (len(data) - 1 - axis % len(data)))

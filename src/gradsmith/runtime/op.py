@@ -1,0 +1,145 @@
+"""`gs.op`: the object that users call."""
+
+import functools
+import importlib
+import pickle
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language.definition import Definition
+from gradsmith.runtime.dispatch import load, runner
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Parameters = ParamSpec("Parameters")
+RuleFunction = TypeVar("RuleFunction", bound=Callable[..., Any])
+
+
+class _Unpicklable(GradsmithError, pickle.PicklingError):
+    pass
+
+
+class Op(Generic[Parameters]):
+    """An elementwise operator with its gradient. Call it with tensors of any supported framework."""
+
+    # Keras files hold this name.
+    __module__ = "gradsmith"
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[Parameters, Any]):
+        self._definition = Definition(function, self)
+        self.__name__ = self.__qualname__ = self._definition.name
+        functools.update_wrapper(self, function, updated=())
+
+    @overload
+    def __call__(self, /, *inputs: Parameters.args, **options: Parameters.kwargs) -> Any: ...
+
+    @overload
+    def __call__(self, /, *inputs: Any, key: Any, **options: Any) -> Any: ...
+
+    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
+        return runner(inputs, options).call(self._definition, inputs, options)
+
+    def grad(self, rule: RuleFunction) -> RuleFunction:
+        """Attaches `rule(dy, *inputs, **options)`, which returns one gradient, or None, for each input."""
+        self._definition.attach(rule)
+        return rule
+
+    def with_grad(self, rule: Callable[..., Any]) -> "Op[Parameters]":
+        """A copy of this op with another rule."""
+        copy: Op[Parameters] = Op(self._definition.function)
+        copy.grad(rule)
+        # The copy will be pickled by the name that it gets where it is made.
+        copy.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+        return copy
+
+    def vjp(self, dy: Any, /, *inputs: Any, **options: Any) -> tuple[Any, ...]:
+        """The gradient of each input for the upstream gradient `dy`, or None where there is none."""
+        if isinstance(dy, (np.floating, np.integer)):
+            dy = float(dy)  # a number, as it is among the inputs
+        gradients: tuple[Any, ...] = runner((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
+        return gradients
+
+    def explain(self, /, *inputs: Any, **options: Any) -> str:
+        """Both formulas, what is saved for backward, and which path this call takes and why."""
+        text: str = runner(inputs, options).explain(self._definition, inputs, options)
+        return text
+
+    def plot(self, /, **options: Any) -> "Figure":
+        """A Matplotlib figure of the value and the gradients along the first input, with the formulas.
+
+        Keywords give numbers to the options and the other inputs. One that has no default is shown at 1.
+        """
+        figure: Figure = importlib.import_module("gradsmith.tools.plot.plotting").plot(
+            self._definition, options
+        )
+        return figure
+
+    def get_config(self) -> dict[str, str]:
+        """Keras calls this to save an op that is an `activation=`."""
+        config: dict[str, str] = load("keras", "saving").op_config(self)
+        return config
+
+    @property
+    def __ms_class__(self) -> bool:
+        """MindSpore's compiler asks this of an object, then parses its methods. It is given some it can."""
+        if "mindspore" not in sys.modules:
+            raise AttributeError("__ms_class__")
+        load("mindspore", "graph.graphs").make_parsable(self)
+        return True
+
+    @property
+    def __code__(self) -> Any:
+        """`ms.grad(op)` in MindSpore 2.10 reads it."""
+        return self._definition.function.__code__
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise GradsmithError(
+            f"`torch.jit.script` cannot compile `{self.__name__}`: TorchScript has no custom gradients.\n"
+            f"Use `torch.compile`, `torch.export` or `torch.jit.trace`."
+        )
+
+    def __repr__(self) -> str:
+        return f"<gradsmith op {self.__name__}({self._definition.signature})>"
+
+    def __copy__(self) -> "Op[Parameters]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Op[Parameters]":
+        return self
+
+    def __reduce__(self) -> str:
+        module: Any = sys.modules.get(self.__module__)
+        names: list[str] = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
+        own = functools.reduce(
+            lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
+        )
+        if own is self:
+            return str(self.__qualname__)
+        if names:
+            return next((name for name in names if not name.startswith("_")), names[0])
+        raise _Unpicklable(
+            f"`{self.__name__}` cannot be pickled: ops pickle by their import name, and it has none in "
+            f"`{self.__module__}`.\nDefine it, or assign it to a name, at the top level of that module."
+        )
+
+
+def op(function: Callable[Parameters, Any]) -> Op[Parameters]:
+    """Makes an op of a function. Positional parameters are its inputs, and keyword-only ones its options."""
+    return Op(function)
+
+
+def definition_of(op: object, user: str) -> Definition:
+    """For the rest of the package: what stands behind an op that `user` was given."""
+    if not isinstance(op, Op):
+        raise GradsmithError(
+            f"{user} needs a gradsmith op, and got a `{type(op).__name__}`.\n"
+            f"Pass the op itself, such as `gs.ops.sign_ste`, or decorate your function with `@gs.op`."
+        )
+    return op._definition

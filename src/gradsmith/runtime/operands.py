@@ -1,0 +1,123 @@
+"""The rules for a call's operands, which are the same in every framework. Dtypes go by their names."""
+
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.compiler.differentiate import Usage
+from gradsmith.compiler.program import Program
+from gradsmith.errors import GradsmithError, warn
+from gradsmith.language.kinds import framework_of
+from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.language.value import as_float
+
+Shape = tuple[int, ...]
+
+# The largest magnitude that rounds to zero: half the smallest denormal.
+ROUNDS_TO_ZERO = {"float16": 2.0**-25, "bfloat16": 2.0**-134, "float32": 2.0**-150, "float64": 0.0}
+LARGEST_LOST = max(ROUNDS_TO_ZERO.values())
+
+
+class Dtypes(NamedTuple):
+    compute: str
+    result: str
+
+    def of_gradient(self, dtype: str | None) -> str:
+        """An integer or bool input has become a float, and so does its gradient."""
+        return dtype if dtype is not None and dtype in FLOAT_DTYPES else self.compute
+
+
+def describe(program: Program, position: int) -> str:
+    return (
+        f"{'Input' if position < program.arity else 'Option'} `{program.label(position)}` of `{program.name}`"
+    )
+
+
+def number(program: Program, position: int, value: Any, framework: str) -> float:
+    """An operand that is not one of the framework's tensors, as a float."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return as_float(value)
+    other = None if isinstance(value, np.generic) else framework_of(type(value))
+    if other not in (None, framework):
+        raise GradsmithError(
+            f"{describe(program, position)} comes from {other}, and another operand from {framework}: mixed "
+            f"frameworks share no gradients.\nConvert them all to one framework first."
+        )
+    raise GradsmithError(
+        f"{describe(program, position)} is a `{type(value).__name__}`.\nPass a tensor or a real number."
+    )
+
+
+def dtypes(program: Program, names: Sequence[str | None]) -> Dtypes:
+    """`names` has the dtype of each operand, or None for a number. Only the op's inputs have a say."""
+    for position, name in enumerate(names):
+        if name is not None and name not in FLOAT_DTYPES and not re.fullmatch(r"bool_?|u?int\d+", name):
+            raise GradsmithError(
+                f"{describe(program, position)} has the dtype {name}, and ops work on real numbers.\n"
+                f"Convert it to an integer or bool dtype, or one of {', '.join(FLOAT_DTYPES)}."
+            )
+    floats = [name for name in names[: program.arity] if name is not None and name in FLOAT_DTYPES]
+    return Dtypes("float64" if "float64" in floats else "float32", floats[0] if floats else "float32")
+
+
+def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise not_broadcastable(program, shapes) from None
+
+
+def with_noise(program: Program, shapes: Sequence[Shape]) -> list[Shape]:
+    return program.with_noise(shapes, lambda some: np.broadcast_shapes(*some))
+
+
+def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithError:
+    listed = ", ".join(
+        f"`{program.label(i)}` {tuple(shape)}" for i, shape in enumerate(shapes[: program.arity])
+    )
+    return GradsmithError(
+        f"The inputs of `{program.name}` have shapes that do not broadcast: {listed}.\n"
+        f"Axes line up from the right, as in NumPy. Give a per-channel vector trailing axes of length 1, or "
+        f"use a layer with `axis`."
+    )
+
+
+def wrong_dy(program: Program, dy: Any, shape: Sequence[int]) -> GradsmithError:
+    what = f"has shape {tuple(dy.shape)} and dtype {dy.dtype}" if hasattr(dy, "dtype") else "is no tensor"
+    return GradsmithError(
+        f"`{program.name}.vjp` takes `dy` first, and this one (a `{type(dy).__name__}`) {what}.\n"
+        f"Pass a real number, or a real tensor of the inputs' framework that broadcasts to the result's "
+        f"shape, {tuple(shape)}."
+    )
+
+
+def option_needs_gradient(program: Program, position: int) -> GradsmithError:
+    return GradsmithError(
+        f"{describe(program, position)} requires grad, and options get no gradient.\n"
+        f"To learn `{program.label(position)}`, make it a positional input. Otherwise detach it."
+    )
+
+
+def warn_if_lost(program: Program, values: Sequence[Any], result: str) -> None:
+    """Warns, once, about a number among the inputs that the result's dtype cannot tell from zero."""
+    for position, value in enumerate(values[: program.arity]):
+        if type(value) is float and 0 < abs(value) <= ROUNDS_TO_ZERO[result]:
+            key = ("warned", position, result)
+            if key not in program.graph.cache:
+                program.graph.cache[key] = True
+                warn(
+                    f"{describe(program, position)} is {value:g}, which rounds to 0 in {result}, the "
+                    f"result's dtype.\nUse a larger number, or convert the data to a wider dtype first."
+                )
+
+
+def usage(wanted: Sequence[int], shapes: Sequence[Shape], shape: Shape) -> Usage:
+    """For a call whose shapes are all known. A number has the shape ()."""
+    return Usage(
+        frozenset(wanted),
+        scalar=frozenset(position for position, own in enumerate(shapes) if own == ()),
+        full=frozenset(position for position, own in enumerate(shapes) if own == shape and shape != ()),
+    )

@@ -1,0 +1,125 @@
+"""What a lifted op takes: the original's arguments, and then its state."""
+
+import numbers
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradsmith.adapters.lifting import Inexpressible
+from gradsmith.compiler.source import Names
+from gradsmith.language.signature import REQUIRED
+from gradsmith.tools.check.runs import Place, Slot, weights
+from gradsmith.tools.check.subject import Subject, signature_of
+
+
+class Parameter(NamedTuple):
+    name: str
+    # A `Place`, a number, or the str or None that the op is lifted for.
+    value: Any
+    is_option: bool
+    default: Any = REQUIRED
+    # Where the original takes it: a position, a keyword, or None for state.
+    origin: int | str | None = None
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.value, numbers.Real)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.value is None or isinstance(self.value, str)
+
+
+def in_full(subject: Subject) -> Subject:
+    """The subject in at least float32 and, if it takes that, with a gradient for every float tensor."""
+    slots = [
+        slot._replace(dtype="float32") if slot.dtype.endswith("float16") else slot for slot in subject.slots
+    ]
+    for wanted in ([slot._replace(wanted=slot.is_float) for slot in slots], slots):
+        if (wider := replace(subject, slots=tuple(wanted))).attempt(wider.example, weights):
+            return wider
+    return subject
+
+
+def of(subject: Subject) -> list[Parameter]:
+    declared = signature_of(subject.opened).parameters
+    given: list[tuple[str, Any, int | str]] = [
+        (name, value, place)
+        for place, (name, value) in enumerate(zip(subject.names, subject.args, strict=True))
+    ]
+    for name, parameter in declared.items():
+        value = subject.kwargs.get(name, parameter.default)
+        if name not in subject.names and value is not REQUIRED:
+            given.append((name, value, name))
+    has_state = any(slot.is_state for slot in subject.slots)
+    found = []
+    for name, value, origin in given:
+        own = declared.get(name)
+        default = REQUIRED if own is None else own.default
+        # State has no default, so no input before it can have one.
+        is_option = (own is not None and own.kind is own.KEYWORD_ONLY) or (
+            has_state and isinstance(origin, str)
+        )
+        if isinstance(value, Place):
+            found.append(Parameter(name, value, False, default if _is_number(default) else REQUIRED, origin))
+        elif _is_number(value):
+            is_kept = _is_number(default) and (is_option or not has_state)
+            found.append(Parameter(name, value, is_option, default if is_kept else REQUIRED, origin))
+        elif value is None or isinstance(value, str):
+            found.append(Parameter(name, value, True, value, origin))
+        elif isinstance(value, list | tuple | dict) and "Place(" in repr(value):
+            raise Inexpressible(
+                f"takes tensors inside `{name}`", "Lift a function that takes each by itself."
+            )
+    names = Names(parameter.name for parameter in found)
+    for position, slot in enumerate(subject.slots):
+        if slot.is_state:
+            label = slot.name if not slot.name[0].isdigit() else f"layer_{slot.name}"
+            found.append(Parameter(names.fresh(label), Place(position), False))
+    return _with_valid_defaults(found)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _with_valid_defaults(listed: list[Parameter]) -> list[Parameter]:
+    last = max(i for i, one in enumerate(listed) if not one.is_option and (one.default is REQUIRED or not i))
+    return [
+        one._replace(default=REQUIRED) if i < last and not one.is_option else one
+        for i, one in enumerate(listed)
+    ]
+
+
+def with_values(subject: Subject, listed: list[Parameter]) -> Subject:
+    """The original, called with the values in `listed`."""
+    args, kwargs = list(subject.args), dict(subject.kwargs)
+    for parameter in listed:
+        if isinstance(parameter.origin, int):
+            args[parameter.origin] = parameter.value
+        elif parameter.origin is not None:
+            kwargs[parameter.origin] = parameter.value
+    return replace(subject, args=tuple(args), kwargs=kwargs)
+
+
+def as_tensors(
+    subject: Subject, listed: list[Parameter], dtype: str, differentiated: bool
+) -> tuple[Subject, list[Parameter]]:
+    """The same call with each number as a 0-d tensor, in slots after the original's."""
+    slots, changed = list(subject.slots), []
+    for parameter in listed:
+        if parameter.is_number:
+            value = parameter.value
+            own = (
+                "bool"
+                if isinstance(value, bool)
+                else "int64"
+                if isinstance(value, numbers.Integral)
+                else dtype
+            )
+            wanted = differentiated and own == dtype and not parameter.is_option
+            parameter = parameter._replace(value=Place(len(slots)))
+            slots.append(Slot(parameter.name, own, np.array(value), wanted))
+        changed.append(parameter)
+    return replace(with_values(subject, changed), slots=tuple(slots)), changed

@@ -1,0 +1,1 @@
+"""`op.plot`: the curves of an op's value and gradients."""

@@ -1,1 +1,0 @@
-"""Moves an op to another framework, and compares a model with its port."""

@@ -1,0 +1,182 @@
+"""A recording's file: safetensors, with everything but the arrays as JSON in its metadata.
+
+Files outlive releases. Every later one must read version 1 as docs/diff.md describes it.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.numpy
+
+from gradsmith.errors import GradsmithError
+from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.tools import files
+from gradsmith.tools.model import nested
+from gradsmith.tools.record.content import Call, Content, Module, Weight
+from gradsmith.tools.record.values import Stored, from_json, to_json
+
+FORMAT, VERSION = "gradsmith-recording", 1
+DTYPES = (*FLOAT_DTYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_ELEMENTS = ("F64", "F32", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
+_AGAIN = "Copy it again, or make a new one with `gs.record(model, x).save(path)`."
+
+
+class Recording:
+    """What `gs.record` returns. Pass it to `gs.diff`, or save it for another environment."""
+
+    def __init__(self, content: Content):
+        self._content = content
+
+    def save(self, path: files.PathLike) -> None:
+        """Writes one safetensors file. If that fails, any earlier file stays as it was."""
+        content = self._content
+        manifest = json.dumps(_to_manifest(content), allow_nan=False)
+        metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest}
+        with files.replacing(files.as_path(path, "`save`")) as temporary:
+            mode = temporary.stat().st_mode
+            try:
+                safetensors.numpy.save_file(
+                    {key: content.read(key) for key in _keys(content)}, temporary, metadata
+                )
+            except safetensors.SafetensorError as error:
+                raise OSError(str(error)) from error
+            # safetensors may write through a private file of its own, which only its owner can read.
+            temporary.chmod(mode)
+
+    def __repr__(self) -> str:
+        content = self._content
+        return f"<recording of {content.modules[0].type} in {content.framework}: {len(content.calls)} calls>"
+
+
+@contextmanager
+def opened(source: Recording | files.PathLike) -> Iterator[Content]:
+    """The content, which reads each array from the file only when it is asked for."""
+    if isinstance(source, Recording):
+        yield source._content
+        return
+    path = files.as_path(source, "`gs.diff`, unless it is given a recording,")
+    with _open(path) as file:
+        metadata = file.metadata() or {}
+        _check_version(path, metadata)
+        try:
+            content = _from_manifest(json.loads(metadata["manifest"]), file.get_tensor)
+            _check(content, file)
+        except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+            raise GradsmithError(f"The recording `{path}` is damaged ({error!r:.200}).\n{_AGAIN}") from error
+        yield content
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise GradsmithError(
+            f"There is no file `{path}`.\nName one that `gs.record(model, x).save` has written."
+        )
+    try:
+        return safetensors.safe_open(path, "np")
+    except OSError as error:
+        raise GradsmithError(f"Cannot read `{path}`: {error}.\nCheck its permissions.") from error
+    except safetensors.SafetensorError as error:
+        raise GradsmithError(
+            f"`{path}` is cut short, or is not a safetensors file ({error}).\n{_AGAIN}"
+        ) from error
+
+
+def _check_version(path: Path, metadata: dict[str, str]) -> None:
+    if metadata.get("format") != FORMAT:
+        raise GradsmithError(
+            f"`{path}` is a safetensors file, but not a recording. It may be a checkpoint.\n"
+            f"Load it into the model, and then write a recording with `gs.record(model, x).save(path)`."
+        )
+    if metadata.get("version") != str(VERSION):
+        raise GradsmithError(
+            f"`{path}` has the format version {metadata.get('version')}, and this release reads {VERSION}.\n"
+            f"Upgrade gradsmith here, or record again with this one."
+        )
+
+
+def _stored(content: Content) -> Iterator[Stored]:
+    yield from (weight.value for weight in content.weights)
+    for call in content.calls:
+        yield from nested.leaves([call.arguments, call.result], Stored).values()
+
+
+def _keys(content: Content) -> set[str]:
+    keys = {key for stored in _stored(content) for key in (stored.key, stored.grad) if key is not None}
+    return keys.union(*(call.weight_grads.values() for call in content.calls))
+
+
+def _to_manifest(content: Content) -> dict[str, Any]:
+    return {
+        "framework": content.framework,
+        "modules": [asdict(module) for module in content.modules],
+        "weights": [{**vars(weight), "value": to_json(weight.value)} for weight in content.weights],
+        "calls": [
+            {**vars(call), "arguments": to_json(call.arguments), "result": to_json(call.result)}
+            for call in content.calls
+        ],
+    }
+
+
+def _from_manifest(manifest: Any, read: Any) -> Content:
+    modules = [
+        Module(_names(one), _typed(one["type"], str), _typed(one["training"], bool))
+        for one in manifest["modules"]
+    ]
+    weights = [
+        Weight(_names(one), _typed(one["trainable"], bool), _typed(from_json(one["value"]), Stored))
+        for one in manifest["weights"]
+    ]
+    calls = [
+        Call(
+            _typed(one["name"], str),
+            _typed(one["parent"], int | None),
+            _typed(from_json(one["arguments"]), dict),
+            from_json(one["result"]),
+            _typed(one["weight_grads"], dict),
+            _typed(one["inline"], bool),
+            _typed(one["skipped"], str | None),
+        )
+        for one in manifest["calls"]
+    ]
+    return Content(_typed(manifest["framework"], str), modules, weights, calls, read)
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r} has the wrong type")
+    return value
+
+
+def _names(entry: Any) -> list[str]:
+    first, *others = _typed(entry["names"], list)
+    return [_typed(name, str) for name in (first, *others)]
+
+
+def _check(content: Content, file: Any) -> None:
+    """Everything that the rest of the code takes for granted, from the header alone."""
+    if missing := _keys(content) - set(file.keys()):
+        raise ValueError(f"the tensor {missing.pop()} is missing")
+    headers = {key: file.get_slice(key) for key in _keys(content)}
+    shapes = {key: header.get_shape() for key, header in headers.items()}
+    modules = {module.names[0] for module in content.modules}
+    weights = {weight.names[0]: shapes[weight.value.key] for weight in content.weights}
+    facts = {
+        "it starts with the model": content.modules[0].names[0] == content.calls[0].name == "",
+        "dtypes are known": all(header.get_dtype() in _ELEMENTS for header in headers.values())
+        and all(stored.dtype in DTYPES for stored in _stored(content)),
+        "gradients fit": all(shapes[one.grad or one.key] == shapes[one.key] for one in _stored(content))
+        and all(
+            weights[name] == shapes[key] for call in content.calls for name, key in call.weight_grads.items()
+        ),
+        "calls are of its modules": all(call.name in modules for call in content.calls),
+        "calls follow their parents": content.calls[0].parent is None
+        and all(call.parent in range(index) for index, call in enumerate(content.calls) if index),
+    }
+    for fact, holds in facts.items():
+        if not holds:
+            raise ValueError(f"it is not so that {fact}")

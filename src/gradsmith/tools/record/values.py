@@ -1,0 +1,106 @@
+"""Arguments and results without their framework: nested plain values, with `Stored` for each tensor."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gradsmith.tools.model import nested
+
+PLAIN = (type(None), bool, int, float, str)
+
+
+@dataclasses.dataclass(eq=False)
+class Stored:
+    """The keys of a tensor's values and, if it is differentiable, of its gradient."""
+
+    key: str
+    dtype: str
+    grad: str | None = None
+
+
+class Opaque:
+    """Stands for a value that a recording cannot hold."""
+
+    def __init__(self, kind: str):
+        self.kind = kind
+
+
+class Fields(dict[Any, Any]):
+    """Stands for a dataclass, whose class is not at hand. Fields are read as attributes, keys or indices."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __missing__(self, index: Any) -> Any:
+        if not isinstance(index, int):
+            raise KeyError(index)
+        return list(self.values())[index]
+
+
+def neutral(
+    value: Any, tensor: type, store: Callable[[Any], Any], above: frozenset[int] = frozenset()
+) -> Any:
+    """`value` in built-in containers, with what `store` gives in place of each tensor."""
+    if isinstance(value, tensor):
+        return store(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in PLAIN:
+        return value
+    items = nested.items_of(value)
+    if items is None or id(value) in above or any(type(key) not in (int, str) for key, _ in items):
+        return Opaque(type(value).__name__)
+    converted = {key: neutral(item, tensor, store, above | {id(value)}) for key, item in items}
+    return _container(_kind_of(value), converted)
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, Fields) or dataclasses.is_dataclass(value):
+        return "object"
+    if isinstance(value, tuple):
+        return "namedtuple" if hasattr(value, "_fields") else "tuple"
+    return "dict" if isinstance(value, Mapping) else "list"
+
+
+def _container(kind: str, items: dict[Any, Any]) -> Any:
+    if kind == "namedtuple":
+        return collections.namedtuple("Values", list(items), rename=True)(*items.values())
+    if kind in ("list", "tuple"):
+        return list(items.values()) if kind == "list" else tuple(items.values())
+    return {"dict": dict, "object": Fields}[kind](items)
+
+
+def to_json(value: Any) -> Any:
+    if isinstance(value, Stored):
+        return {"tensor": value.key, "dtype": value.dtype, "grad": value.grad}
+    if isinstance(value, Opaque):
+        return {"opaque": value.kind}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    items = nested.items_of(value)
+    if items is None:
+        return value
+    kind = _kind_of(value)
+    return {
+        kind: [to_json(item) if kind in ("list", "tuple") else [key, to_json(item)] for key, item in items]
+    }
+
+
+def from_json(data: Any) -> Any:
+    """Raises a ValueError, a TypeError or a KeyError if `data` is malformed."""
+    if type(data) in PLAIN:
+        return data
+    if "tensor" in data:
+        return Stored(data["tensor"], data["dtype"], data["grad"])
+    ((kind, content),) = dict.items(data)
+    if kind in ("opaque", "float"):
+        return Opaque(str(content)) if kind == "opaque" else float(content)
+    pairs = enumerate(content) if kind in ("list", "tuple") else content
+    return _container(kind, {key: from_json(item) for key, item in pairs})

@@ -1,0 +1,116 @@
+"""Decides whether a trial's readings are the reference's, but for rounding."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gradsmith.adapters.recording import Array
+from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.tools.record.trial import Nudge, Reading
+
+# For results. Gradients are longer sums, and get more.
+TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+_FOR_GRADIENTS = 4
+# Each round nudges one way and then the other, so that one of the two crosses any jump that is near enough.
+_ROUNDS = 4
+
+
+class Verdict(NamedTuple):
+    """`error` is the largest that is not excused. `wrong` and `excused` count elements."""
+
+    reading: Reading
+    error: float
+    tolerance: float
+    wrong: int
+    excused: int
+    # The flat index of the wrong element with the largest error.
+    worst: int
+
+
+def judged(readings: Sequence[Reading], again: Callable[[Nudge | None], Sequence[Reading]]) -> list[Verdict]:
+    """`again` repeats the trial. An element is excused if inputs within rounding give the reference's value.
+
+    That covers a rounding or a threshold that falls the other way, and a sum that cancels to mere noise.
+    """
+    # One coarse tensor makes everything that is computed from it coarse.
+    base = max((TOLERANCES.get(dtype, 0) for reading in readings for dtype in reading.dtypes), default=0)
+    bands = [_Band(reading, base) for reading in readings]
+    # The spread of a random module would excuse anything.
+    if any(band.wrong for band in bands) and _are_identical(readings, again(None)):
+        for number in range(2 * _ROUNDS):
+            noise = np.random.default_rng(number // 2)
+            nudged = again(partial(_nudge, noise, base / 2 * (-1) ** number))
+            if _are_alike(readings, nudged):
+                for band, reading in zip(bands, nudged, strict=True):
+                    band.widen(reading.actual)
+            if not any(band.wrong for band in bands):
+                break
+    return [band.verdict() for band in bands]
+
+
+def _nudge(noise: np.random.Generator, size: float, values: Array) -> Array:
+    # A zero stays zero: no rounding makes one, so a convention at zero is never excused.
+    signs = noise.integers(0, 2, values.shape, np.int8) * 2 - 1
+    return np.asarray(values * (1 + size * signs), values.dtype)
+
+
+def _are_alike(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+    return [(one.what, one.actual.shape) for one in first] == [(one.what, one.actual.shape) for one in second]
+
+
+def _are_identical(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+    """Up to the order of a parallel sum."""
+    return _are_alike(first, second) and all(
+        np.allclose(one.actual, other.actual, 1e-4, 1e-4 * _typical(one.actual), equal_nan=True)
+        or one.kind == "parameter-grad"
+        for one, other in zip(first, second, strict=True)
+    )
+
+
+def _typical(values: Array) -> float:
+    """The upper quartile of the sizes that are not zero. A few huge ones would swamp a mean."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
+    rank = 3 * (sizes.size - 1) // 4
+    return float(np.partition(sizes, rank)[rank]) if sizes.size else 0.0
+
+
+class _Band:
+    """The range of values that the model has given for the elements that were wrong at first."""
+
+    def __init__(self, reading: Reading, base: float):
+        self._reading = reading
+        self._tolerance = base * (1 if reading.kind == "forward" else _FOR_GRADIENTS)
+        if reading.dtypes[0] not in FLOAT_DTYPES:
+            self._tolerance = 0
+        expected, actual = (one.astype(np.float64).reshape(-1) for one in (reading.expected, reading.actual))
+        # Next to its own size, so that an element near zero is not held to more digits than its neighbours.
+        scale = np.abs(expected) + (_typical(expected) or _typical(actual) or 1)
+        with np.errstate(all="ignore"):
+            errors = np.nan_to_num(np.abs(actual - expected) / scale, nan=np.inf, posinf=np.inf)
+        errors[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
+        self._places = np.flatnonzero(errors > self._tolerance)
+        self._error_of_rest = float(errors.max(initial=0, where=errors <= self._tolerance))
+        self._errors, self._expected = errors[self._places], expected[self._places]
+        self._slack = np.nan_to_num(scale[self._places], posinf=0) * self._tolerance
+        self._low = self._high = actual[self._places]
+        self._is_wrong = np.ones(self._places.size, bool)
+
+    @property
+    def wrong(self) -> int:
+        return int(self._is_wrong.sum())
+
+    def widen(self, actual: Array) -> None:
+        values = actual.reshape(-1)[self._places]
+        self._low, self._high = np.minimum(self._low, values), np.maximum(self._high, values)
+        self._is_wrong &= ~(
+            (self._low - self._slack <= self._expected) & (self._expected <= self._high + self._slack)
+        )
+
+    def verdict(self) -> Verdict:
+        error = float(self._errors.max(initial=self._error_of_rest, where=self._is_wrong))
+        worst = int(self._places[np.argmax(np.where(self._is_wrong, self._errors, 0))]) if self.wrong else 0
+        return Verdict(
+            self._reading, error, self._tolerance, self.wrong, self._places.size - self.wrong, worst
+        )

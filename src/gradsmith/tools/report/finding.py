@@ -1,0 +1,21 @@
+"""A finding: one thing that a tool has to say, with its severity, its place and its fix."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`code` and `severity` are for programs. `where`, `message` and `fix` are for people."""
+
+    code: str
+    severity: Severity
+    where: str
+    message: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.severity} {self.code} at {self.where}: {self.message} {self.fix}".rstrip()

@@ -1,0 +1,40 @@
+"""What a report shows, as plain text that the terminal and the page each escape in their own way."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from gradsmith.tools.report.finding import Finding
+
+
+def figure(value: float | None) -> str:
+    """A number for a table's cell."""
+    return "" if value is None else f"{value:.3g}".replace("nan", "NaN")
+
+
+class Table(NamedTuple):
+    """The first `text_columns` columns hold words, and the rest figures."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 1
+    in_terminal: bool = True
+    # The columns that a narrow terminal leaves out, in this order, before it folds any text.
+    spare: Sequence[str] = ()
+
+
+class Figure(NamedTuple):
+    """Only the page shows figures. Make `markup` with `page.render`, which escapes."""
+
+    title: str
+    markup: Markup
+
+
+class Layout(NamedTuple):
+    title: str
+    summary: str
+    findings: Sequence[Finding]
+    figures: Sequence[Figure]
+    tables: Sequence[Table]
