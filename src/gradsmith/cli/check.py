@@ -1,4 +1,4 @@
-"""`gradsmith check`."""
+"""The command `gradsmith check`, which audits an op."""
 
 from typing import Annotated
 

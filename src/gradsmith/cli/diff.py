@@ -1,4 +1,4 @@
-"""`gradsmith diff`."""
+"""The command `gradsmith diff`, which compares a port with a recording."""
 
 from pathlib import Path
 from typing import Annotated

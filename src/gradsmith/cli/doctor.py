@@ -1,4 +1,4 @@
-"""`gradsmith doctor`."""
+"""The command `gradsmith doctor`, which tests the installation."""
 
 from gradsmith.cli import reporting
 

@@ -1,4 +1,4 @@
-"""`gradsmith port`."""
+"""The command `gradsmith port`, which lifts an op if need be, and emits it."""
 
 import os
 import warnings
@@ -11,7 +11,7 @@ from gradsmith.cli import targets
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import Op
 from gradsmith.tools import files
-from gradsmith.tools.emit import TARGETS, check_target, emit
+from gradsmith.tools.emit import TARGETS, emit, emitter_for
 from gradsmith.tools.report import terminal
 
 
@@ -24,7 +24,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Overwrite the file if it exists.")] = False,
 ) -> None:
     """Write a gradsmith op, or a hand-written PyTorch op, as a standalone module for another framework."""
-    check_target(to)
+    emitter_for(to)
     if output is not None:
         output = files.as_path(output, "`--output`")
         _check_free(output, force)

@@ -1,4 +1,4 @@
-"""The flags and the ending of every command that gives a report."""
+"""The flags and the output that the commands share."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`gradsmith show`."""
+"""The command `gradsmith show`, which describes an op or lists the catalogue."""
 
 import difflib
 import inspect
@@ -37,7 +37,7 @@ def command(
             raise GradsmithError(
                 "`--plot` needs an op.\nName one, as in `gradsmith show mish --plot mish.png`."
             )
-        rows = [(name, _doc(getattr(ops, name)).partition("\n")[0]) for name in ops.__all__]
+        rows = [(name, (getattr(ops, name).__doc__ or "").partition("\n")[0]) for name in ops.__all__]
         console.print(terminal.grid(Table("", ("op", "what it does"), rows, text_columns=2)))
         return
     op = _find(name)
@@ -46,12 +46,8 @@ def command(
         _save(curves, plot)
     bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
     console.print(terminal.text(curves.call, "bold"))
-    for part in filter(None, (_doc(op), curves.formulas, _sketches(curves, bars))):
+    for part in filter(None, (inspect.getdoc(op), curves.formulas, _sketches(curves, bars))):
         console.print(terminal.text(f"\n{part}"), soft_wrap=True)
-
-
-def _doc(op: object) -> str:
-    return inspect.cleandoc(getattr(op, "__doc__", None) or "")
 
 
 def _find(name: str) -> object:

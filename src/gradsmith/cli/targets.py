@@ -1,4 +1,4 @@
-"""Loads what a command is pointed at: `file.py:name` or `package.module:name`."""
+"""The loader of a command's target, which is written `file.py:name` or `package.module:name`."""
 
 import atexit
 import difflib

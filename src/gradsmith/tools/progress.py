@@ -1,4 +1,4 @@
-"""Shows how far a long job has come, on stderr. A short one shows nothing."""
+"""A progress line on stderr for long jobs. A short job shows nothing."""
 
 import sys
 import time

@@ -1,26 +1,20 @@
-"""Lifts helper functions out of our own modules as text, so that emitting imports no framework."""
+"""The copier of helpers: it takes functions out of our own modules as text, and so imports no framework."""
 
 import ast
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 from typing import NamedTuple
 
 
 class _Statement(NamedTuple):
+    """A top-level statement of one of our modules, and the global names that it reads."""
+
     text: str
     needs: frozenset[str]
     is_import: bool = False
     origin: str = ""  # the module to look in instead, for a name that is imported from one of ours
-
-
-@dataclass
-class Excerpt:
-    imports: list[str] = field(default_factory=list)
-    # Each after those that it needs.
-    helpers: list[str] = field(default_factory=list)
 
 
 def names_in(module: str) -> Iterable[str]:
@@ -28,9 +22,13 @@ def names_in(module: str) -> Iterable[str]:
     return _statements(module).keys()
 
 
-def excerpt(modules: Sequence[str], names: Iterable[str]) -> Excerpt:
-    """The code for those of `names` that the modules have. The first module that has one provides it."""
-    result = Excerpt()
+def excerpt(modules: Sequence[str], names: Iterable[str]) -> tuple[str, list[str]]:
+    """The imports, and the helpers in the order of need, for those of `names` that the modules have.
+
+    The first module that has a name provides it.
+    """
+    imports: list[str] = []
+    helpers: list[str] = []
     taken: dict[str, str] = {}
 
     def take(module: str, name: str) -> None:
@@ -45,14 +43,14 @@ def excerpt(modules: Sequence[str], names: Iterable[str]) -> Excerpt:
         taken[name] = statement.text
         for needed in sorted(statement.needs):
             take(module, needed)
-        texts = result.imports if statement.is_import else result.helpers
+        texts = imports if statement.is_import else helpers
         if statement.text not in texts:
             texts.append(statement.text)
 
     for name in sorted(names):
         for module in [module for module in modules if name in _statements(module)][:1]:
             take(module, name)
-    return result
+    return "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))), helpers
 
 
 def globals_in(code: str) -> frozenset[str]:
@@ -88,6 +86,8 @@ def _global_uses(statement: ast.stmt) -> Iterator[ast.Name]:
 
 @cache
 def _statements(module: str) -> dict[str, _Statement]:
+    if module.startswith("gradsmith.runtime"):
+        raise ImportError(f"An emitted module stands alone, so its helpers cannot use `{module}`.")
     *folders, stem = module.split(".")[1:]
     text = resources.files("gradsmith").joinpath("/".join([*folders, f"{stem}.py"])).read_text("utf-8")
     lines = re.sub(r" *# (type: ignore|noqa).*", "", text).splitlines()

@@ -26,6 +26,8 @@ _MOST_VARIANTS = 64
 
 
 class Variant(NamedTuple):
+    """The op as traced for one combination of its fixed options."""
+
     options: dict[str, Any]  # for each option, its fixed value or NUMBER
     formula: Formula
     program: Program

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from functools import reduce
 
 from gradsmith.compiler import source
-from gradsmith.compiler.differentiate import Backward, Usage
+from gradsmith.compiler.differentiate import Backward, Stage, Usage
 from gradsmith.compiler.graph import Graph, Node, leaf, substitute, walk
 from gradsmith.compiler.simplify import lower
+from gradsmith.compiler.stages import listing as list_stages
 
 _SAME_NAME = "abs sqrt floor ceil round trunc log erf erfc sin cos atan"
 _MENDED = "exp expm1 log1p tanh"
@@ -73,7 +74,7 @@ def function_source(name: str, graph: Graph, usage: Usage) -> str:
             results[index] += " * number('1', dtype)"
         for other in lacking:
             results[index] = f"spread({results[index]}, {parameters[other]})"
-    casts = [f"{own} = ops.cast({own}, dtype)" for node, own in parameters.items() if node in order]
+    casts = [f"{name} = ops.cast({name}, dtype)" for node, name in parameters.items() if node in order]
     returned = as_tuple([f"rounded({result}, result)" for result in results])
     header = f"def {name}(dtype, result, {', '.join(parameters.values())})"
     return define(header, [*casts, *statements, f"return {returned}"])
@@ -99,35 +100,25 @@ def cell_source(
     parameters = ", ".join(named[node] for node in graph.inputs)
     body = [f"{named[node]} = dout[{index}]" for index, node in enumerate(backward.dys)]
     body += [f"{named[node]} = out[{index}]" for index, node in enumerate(bits, len(graph.outputs))]
-    body += _stage_lines(graph, backward, stages, named, names)
+    calls = dict(zip(backward.stages, stages, strict=True))
+
+    def print_stage(stage: Stage, inputs: list[str]) -> source.Listing:
+        shapes = [shape_of([named[graph.inputs[position]] for position in like]) for _, like in stage.sums]
+        sums = [f"sum_to(parts[{index}], {shape})" for index, shape in enumerate(shapes)]
+        return source.Listing([f"parts = {calls[stage].format(', '.join(inputs))}"], sums)
+
+    statements, found = list_stages(backward, named, names, print_stage)
+    body += statements
     # Graph mode would pass None on as it is, so an input with no gradient gets zeros.
     gradients = [
-        f"zeros_like({named[node]})"
-        if gradient is None
-        else f"rounded({named[gradient]}, {named[node]}.dtype)"
-        for node, gradient in zip(graph.inputs, backward.gradients, strict=True)
+        f"zeros_like({named[node]})" if gradient == "None" else f"rounded({gradient}, {named[node]}.dtype)"
+        for node, gradient in zip(graph.inputs, found, strict=True)
     ]
     methods = [
         define(f"def construct(self, {parameters})", [f"return {forward.format(parameters)}"]),
         define(f"def bprop(self, {parameters}, out, dout)", [*body, f"return {as_tuple(gradients)}"]),
     ]
     return define(f"class {name}(nn.Cell)", ["\n".join(methods)])
-
-
-def _stage_lines(
-    graph: Graph, backward: Backward, calls: Sequence[str], named: dict[Node, str], names: source.Names
-) -> list[str]:
-    lines = []
-    for stage, call in zip(backward.stages, calls, strict=True):
-        lines.append(f"parts = {call.format(', '.join(named[node] for node in stage.graph.inputs))}")
-        for index, (node, like) in enumerate(stage.sums):
-            term = f"sum_to(parts[{index}], {shape_of([named[graph.inputs[i]] for i in like])})"
-            if node in named:
-                term = f"{named[node]} + {term}"
-            else:
-                named[node] = names.fresh(node.attr)
-            lines.append(f"{named[node]} = {term}")
-    return lines
 
 
 def _lacking(output: Node, graph: Graph, usage: Usage) -> list[Node]:

@@ -1,21 +1,20 @@
-"""`gs.emit`."""
+"""`gs.emit`, which writes an op as a standalone module. It finds its targets in the frameworks' folders."""
 
 import importlib
+from pathlib import Path
 from typing import Any
 
+from gradsmith import frameworks
+from gradsmith.adapters.emitting import EMITTERS, Emitter
+from gradsmith.adapters.emitting.draft import Draft
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import Op, definition_of
+from gradsmith.tools.emit import definition as _definition  # noqa: F401
 
-# Each has a function `module_source`, and imports no framework.
-TARGETS = {
-    "torch": "gradsmith.frameworks.torch.tools.emitting",
-    "triton": "gradsmith.frameworks.torch.tools.gpu_emitting",
-    "mindspore": "gradsmith.frameworks.mindspore.tools.emitting",
-    "mxnet": "gradsmith.frameworks.mxnet.tools.emitting",
-    "jax": "gradsmith.frameworks.jax.tools.emitting",
-    "tensorflow": "gradsmith.frameworks.tensorflow.tools.emitting",
-    "gradsmith": "gradsmith.tools.emit.definition",
-}
+# Importing an emitter's file adds it to EMITTERS.
+for _file in Path(frameworks.__file__).parent.glob("*/tools/*emitting.py"):
+    importlib.import_module(f"{frameworks.__name__}.{_file.parent.parent.name}.tools.{_file.stem}")
+TARGETS = {emitter.target: emitter for emitter in sorted(EMITTERS, key=lambda emitter: emitter.rank)}
 
 
 def emit(op: Op[...], target: str) -> str:
@@ -24,12 +23,11 @@ def emit(op: Op[...], target: str) -> str:
     `target` is "torch", "triton", "mindspore", "mxnet", "jax" or "tensorflow", and need not be installed.
     "gradsmith" gives the op's definition.
     """
-    definition = definition_of(op, "`gs.emit`")
-    check_target(target)
-    source: str = importlib.import_module(TARGETS[target]).module_source(definition)
-    return source
+    definition, emitter = definition_of(op, "`gs.emit`"), emitter_for(target)
+    return emitter.write(Draft(definition, emitter.helpers))
 
 
-def check_target(target: Any) -> None:
+def emitter_for(target: Any) -> Emitter:
     if not isinstance(target, str) or target not in TARGETS:
         raise GradsmithError(f"There is no target {target!r}.\nChoose one of {', '.join(TARGETS)}.")
+    return TARGETS[target]

@@ -1,18 +1,18 @@
-"""The target `gradsmith`: an op as a short definition in our own language, nested rules included."""
+"""The target "gradsmith" of `gs.emit`: an op as a short definition in our language, with its nested rules."""
 
 import ast
 import re
 from collections import Counter
 from collections.abc import Sequence
 
-from gradsmith.adapters.emitting.module import Module, block, literal
+from gradsmith.adapters.emitting import emitter
+from gradsmith.adapters.emitting.draft import Draft, block, literal
 from gradsmith.adapters.emitting.options import NUMBER, Variant
 from gradsmith.compiler.formula import Formula
 from gradsmith.compiler.graph import Node, walk
 from gradsmith.compiler.simplify import simplify
 from gradsmith.compiler.source import Names
 from gradsmith.errors import GradsmithError
-from gradsmith.language.definition import Definition
 from gradsmith.runtime.explain import LANGUAGE
 
 _TEMPLATES = {
@@ -40,40 +40,43 @@ _WIDTH = 45
 _MOST_OPS = 200
 
 
-def module_source(definition: Definition) -> str:
-    return _Writer(definition).text()
+@emitter
+class DefinitionEmitter:
+    target, rank, helpers = "gradsmith", 100, ()
+
+    def write(self, draft: Draft) -> str:
+        return _DefinitionWriter(draft).text()
 
 
-class _Writer:
-    def __init__(self, definition: Definition):
-        self._module = module = Module(definition)
-        module.refuse_parameters({"gs"})
+class _DefinitionWriter:
+    """The writer of one definition. It names each nested op when it first meets a call of it."""
+
+    def __init__(self, draft: Draft):
+        self._draft = draft
+        draft.refuse_parameters({"gs"})
         self._nested: dict[Formula, str] = {}
         self._pending: list[Formula] = []
-        self._dy = Names({*module.signature.defaults, module.name}).fresh("dy")
+        self._dy = Names({*draft.signature.defaults, draft.name}).fresh("dy")
 
     def text(self) -> str:
-        module, signature = self._module, self._module.signature
+        draft, signature = self._draft, self._draft.signature
         annotations = {name: self._annotation(name) for name in signature.options}
-        parts = [module.function_of(self._value, decorator="gs.op", annotations=annotations)]
-        if module.definition.rule is not None:
-            parts.append(
-                self._rule_of(module.name, signature.inputs, signature.options, module.by_variant(self._rule))
-            )
+        parts = [draft.function_of(self._value, decorator="gs.op", annotations=annotations)]
+        if draft.definition.rule is not None:
+            rule = draft.by_variant(self._rule)
+            parts.append(self._rule_of(draft.name, signature.inputs, signature.options, rule))
         # Writing one nested op may find more.
         nested = [self._nested_op(formula) for formula in self._pending]
-        body = "\n\n\n".join([*module.definitions.values(), *reversed(nested), *parts])
-        if any(
-            isinstance(node, ast.Call) and ast.unparse(node.func) == "abs"
-            for node in ast.walk(ast.parse(body))
-        ):
-            module.refuse_parameters({"abs"})
+        body = "\n\n\n".join([*draft.definitions.values(), *reversed(nested), *parts])
+        calls = (node for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Call))
+        if any(ast.unparse(call.func) == "abs" for call in calls):
+            draft.refuse_parameters({"abs"})
         imports = "from typing import Literal\n\n" * any("Literal" in text for text in annotations.values())
         return f"{imports}import gradsmith as gs\n\n\n{body}\n"
 
     def _annotation(self, option: str) -> str:
         """It keeps an int a run-time scalar, and lets the definition be emitted with the same options."""
-        values = self._module.values(option)
+        values = self._draft.values(option)
         fixed = [value for value in values if value is not NUMBER and value is not None]
         kinds = ["float"] * (NUMBER in values)
         if fixed:
@@ -83,37 +86,30 @@ class _Writer:
 
     def _value(self, variant: Variant) -> list[str]:
         formula = variant.formula
-        known = self._own_names(variant)
-        return self._body([formula.value], known, formula, [draw.leaf for draw in formula.noise])
+        draws = [draw.leaf for draw in formula.noise]
+        return self._body([formula.value], _parameter_names(formula), formula, draws)
 
     def _rule(self, variant: Variant) -> list[str]:
         formula, rule = variant.formula, variant.formula.rule
-        known = {**self._own_names(variant), rule.dy: self._dy}
+        known = {**_parameter_names(formula), rule.dy: self._dy}
         # A rule's first draws are those of its op.
         return self._body(rule.gradients, known, formula, rule.operands[len(known) - 1 :])
 
-    def _own_names(self, variant: Variant) -> dict[Node, str]:
-        return {node: node.attr for node in (*variant.formula.inputs, *variant.formula.options)}
+    def _nested_names(self, formula: Formula) -> dict[Node, str]:
+        """The names of a nested op's parameters, on which its definition and its calls must agree."""
+        names = Names({"gs", "abs", self._dy, self._draft.name})
+        return {node: names.fresh(node.attr) for node in formula.leaves}
 
     def _nested_op(self, formula: Formula) -> str:
         """Its noise comes as further inputs, since its caller has drawn that."""
-        name, rule, names = (
-            self._nested[formula],
-            formula.rule,
-            Names({"gs", "abs", self._dy, self._module.name}),
-        )
-        known = {node: names.fresh(node.attr) for node in formula.leaves}
+        name, rule, known = self._nested[formula], formula.rule, self._nested_names(formula)
         noise = [draw.leaf for draw in formula.noise]
         inputs = [known[node] for node in (*formula.inputs, *noise)]
         options = [known[node] for node in formula.options]
         keywords = ["*", *(f"{option}: float" for option in options)] if options else []
         value = self._body([formula.value], known, formula, [])
-        gradients = self._body(
-            [*rule.gradients, *[None] * len(noise)],
-            {**known, rule.dy: self._dy},
-            formula,
-            rule.operands[len(known) :],
-        )
+        results, draws = [*rule.gradients, *[None] * len(noise)], rule.operands[len(known) :]
+        gradients = self._body(results, {**known, rule.dy: self._dy}, formula, draws)
         op = "\n".join(block(f"def {name}({', '.join([*inputs, *keywords])})", value, "gs.op"))
         return f"{op}\n\n\n{self._rule_of(name, inputs, options, gradients)}"
 
@@ -126,7 +122,7 @@ class _Writer:
     ) -> list[str]:
         """Nothing is lowered: each call of a rule, and each stopped gradient, must stay as it is."""
         known = dict(known)
-        names = Names({*known.values(), *self._module.signature.defaults, self._module.name})
+        names = Names({*known.values(), *self._draft.signature.defaults, self._draft.name})
         lines = []
         for node in draws:
             expression = self._draw(node, formula, known)
@@ -150,11 +146,10 @@ class _Writer:
         if like is None or like.issuperset(formula.inputs):
             return "gs.uniform()"
         # A nested op drew it, in the shape of its own inputs.
-        given = [name for leaf, name in known.items() if leaf in like and leaf not in formula.options] or [
-            "0"
-        ]
+        shaping = [name for leaf, name in known.items() if leaf in like and leaf not in formula.options]
+        given = shaping or ["0"]
         parameters = [f"x{position}" for position in range(len(given))]
-        name = self._module.define_function("noise_like", parameters, ["return gs.uniform()"], "gs.op")
+        name = self._draft.define_function("noise_like", parameters, ["return gs.uniform()"], "gs.op")
         return f"{name}({', '.join(given)})"
 
     def _expression(self, node: Node, known: dict[Node, str]) -> str:
@@ -162,7 +157,7 @@ class _Writer:
         if node.op == "call":
             return self._call(node.attr, given)
         if node.op in _WRITTEN_OUT:
-            name = self._module.define(node.op, _WRITTEN_OUT[node.op].format)
+            name = self._draft.define(node.op, _WRITTEN_OUT[node.op].format)
             return f"{name}({', '.join(given)})"
         template = _TEMPLATES[node.op]
         if not template.startswith("gs.") and all(map(_folded, node.args)):
@@ -174,18 +169,20 @@ class _Writer:
         if formula not in self._nested:
             if len(self._nested) == _MOST_OPS:
                 raise GradsmithError(
-                    f"`{self._module.name}` cannot be written out: it and its rules call more than "
+                    f"`{self._draft.name}` cannot be written out: it and its rules call more than "
                     f"{_MOST_OPS} different ops.\nKeep its own definition, or emit it for a framework."
                 )
-            self._nested[formula] = self._module.private(
-                formula.name if formula.name.isidentifier() else "op"
-            )
+            wish = formula.name if formula.name.isidentifier() else "op"
+            self._nested[formula] = self._draft.private(wish)
             self._pending.append(formula)
-        names = Names({"gs", "abs", self._dy, self._module.name})
-        own = [names.fresh(node.attr) for node in formula.leaves]
+        parameters = list(self._nested_names(formula).values())
         first, last = len(formula.inputs), len(formula.inputs) + len(formula.options)
-        options = [f"{own[position]}={given[position]}" for position in range(first, last)]
+        options = [f"{parameters[position]}={given[position]}" for position in range(first, last)]
         return f"{self._nested[formula]}({', '.join([*given[:first], *given[last:], *options])})"
+
+
+def _parameter_names(formula: Formula) -> dict[Node, str]:
+    return {node: node.attr for node in (*formula.inputs, *formula.options)}
 
 
 def _arguments(node: Node) -> Sequence[Node]:

@@ -1,4 +1,4 @@
-"""`op.plot`."""
+"""The Matplotlib figure of `op.plot`: an op's curves, above its formulas."""
 
 import textwrap
 from collections.abc import Callable, Mapping

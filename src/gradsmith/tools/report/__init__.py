@@ -1,4 +1,4 @@
-"""What every tool reports through: findings, and a report that prints, renders and saves."""
+"""The report that every tool returns: a list of findings, which prints, renders and saves."""
 
 import json
 import math
@@ -10,17 +10,17 @@ from gradsmith.errors import GradsmithError
 from gradsmith.tools import files
 from gradsmith.tools.report import page, terminal
 from gradsmith.tools.report.finding import SEVERITIES, Finding, Severity
-from gradsmith.tools.report.layout import Figure, Layout, Table
+from gradsmith.tools.report.layout import Figure, Outline, Table
 
 __all__ = ["SEVERITIES", "Finding", "Report", "Severity"]
 
 
 class _NotOk(GradsmithError, AssertionError):
-    pass
+    """The error that `assert_ok` raises."""
 
 
 class Report:
-    """A tool's subclass gives `findings` and `_title`, and may add tables, figures and data."""
+    """A tool's result. A subclass gives `findings` and `_title`, and may add tables, figures and data."""
 
     findings: Sequence[Finding]
 
@@ -42,7 +42,8 @@ class Report:
             raise GradsmithError(
                 f"A report cannot be saved as `{path}`.\nEnd the name in `.html` or `.json`."
             )
-        files.write_text(path, self._json() if suffix == ".json" else page.document(self._layout()))
+        text = self._json() if suffix == ".json" else page.render("document.html", report=self._outline())
+        files.write_text(path, text)
 
     def _title(self) -> str:
         raise NotImplementedError
@@ -70,13 +71,13 @@ class Report:
         data = {"title": self._title(), "ok": self.ok, "findings": findings, **self._data()}
         return json.dumps(_strict_json(data), indent=1, allow_nan=False) + "\n"
 
-    def _layout(self, with_figures: bool = True) -> Layout:
+    def _outline(self, with_figures: bool = True) -> Outline:
         findings = sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
         figures = self._figures() if with_figures else ()
-        return Layout(self._title(), self._summary(), findings, figures, self._tables())
+        return Outline(self._title(), self._summary(), findings, figures, self._tables())
 
     def __rich__(self) -> Any:
-        return terminal.renderable(self._layout(with_figures=False))
+        return terminal.renderable(self._outline(with_figures=False))
 
     def __str__(self) -> str:
         return terminal.plain(self.__rich__())
@@ -84,7 +85,7 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return page.fragment(self._layout())
+        return str(page.render("report.html", report=self._outline()))
 
 
 def _strict_json(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A finding: one thing that a tool has to say, with its severity, its place and its fix."""
+"""The findings that reports are made of."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 @dataclass(frozen=True)
 class Finding:
-    """`code` and `severity` are for programs. `where`, `message` and `fix` are for people."""
+    """One thing that a tool has to say. `code` and `severity` are for programs, and the rest for people."""
 
     code: str
     severity: Severity

@@ -1,4 +1,4 @@
-"""What a report shows, as plain text that the terminal and the page each escape in their own way."""
+"""The parts of a report, as plain text that the terminal and the page each escape in their own way."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ def figure(value: float | None) -> str:
 
 
 class Table(NamedTuple):
-    """The first `text_columns` columns hold words, and the rest figures."""
+    """A table of strings. The first `text_columns` columns hold words, and the rest figures."""
 
     title: str
     columns: Sequence[str]
@@ -26,13 +26,15 @@ class Table(NamedTuple):
 
 
 class Figure(NamedTuple):
-    """Only the page shows figures. Make `markup` with `page.render`, which escapes."""
+    """A chart, which only the HTML page shows. Make `markup` with `page.render`, which escapes."""
 
     title: str
     markup: Markup
 
 
-class Layout(NamedTuple):
+class Outline(NamedTuple):
+    """All the parts of one report, in the order in which they are shown."""
+
     title: str
     summary: str
     findings: Sequence[Finding]

@@ -5,8 +5,6 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from gradsmith.tools.report.layout import Layout
-
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("gradsmith.tools.report", "templates"),
     autoescape=True,
@@ -18,12 +16,3 @@ _TEMPLATES = jinja2.Environment(
 
 def render(template: str, **values: Any) -> Markup:
     return Markup(_TEMPLATES.get_template(template).render(values))
-
-
-def fragment(layout: Layout) -> str:
-    """For a notebook."""
-    return str(render("report.html", report=layout))
-
-
-def document(layout: Layout) -> str:
-    return str(render("document.html", report=layout))

@@ -12,7 +12,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.padding import Padding
 from rich.text import Text
 
-from gradsmith.tools.report.layout import Layout, Table
+from gradsmith.tools.report.layout import Outline, Table
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 # One detach can leave hundreds of parameters without a gradient, and push everything else off the screen.
@@ -25,10 +25,10 @@ def text(words: str, style: str = "") -> Text:
     return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], words), style, overflow="fold")
 
 
-def renderable(layout: Layout) -> RenderableType:
-    parts: list[RenderableType] = [text(f"{layout.title}: {layout.summary}", "bold")]
+def renderable(outline: Outline) -> RenderableType:
+    parts: list[RenderableType] = [text(f"{outline.title}: {outline.summary}", "bold")]
     counts: Counter[tuple[str, str]] = Counter()
-    for finding in layout.findings:
+    for finding in outline.findings:
         counts[finding.severity, finding.code] += 1
         if counts[finding.severity, finding.code] > _MOST_ALIKE:
             continue
@@ -42,27 +42,23 @@ def renderable(layout: Layout) -> RenderableType:
                 f"{count - _MOST_ALIKE} more of {severity} {code} are in `.findings`, and in the JSON form."
             )
             parts += [Text(), text(more, _STYLES[severity])]
-    for table in layout.tables:
+    for table in outline.tables:
         if table.in_terminal and table.rows:
-            parts += [Text(), text(table.title, "bold"), _Fitted(table)]
+            parts += [Text(), text(table.title, "bold"), _Fitted(*table)]
     return Group(*parts)
 
 
-class _Fitted:
-    def __init__(self, table: Table):
-        self._table = table
+class _Fitted(Table):
+    """A table that leaves out its spare columns if the terminal is too narrow for them."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        table = self._table
-        widths = {
-            index: max(map(cell_len, column))
-            for index, column in enumerate(zip(table.columns, *table.rows, strict=True))
-        }
-        for name in table.spare:
+        cells = zip(self.columns, *self.rows, strict=True)
+        widths = {index: max(map(cell_len, column)) for index, column in enumerate(cells)}
+        for name in self.spare:
             if sum(widths.values()) + 2 * (len(widths) - 1) > options.max_width:
-                del widths[table.columns.index(name)]
-        columns, *rows = ([row[index] for index in widths] for row in (table.columns, *table.rows))
-        yield grid(Table(table.title, columns, rows, sum(index < table.text_columns for index in widths)))
+                del widths[self.columns.index(name)]
+        columns, *rows = ([row[index] for index in widths] for row in (self.columns, *self.rows))
+        yield grid(Table(self.title, columns, rows, sum(index < self.text_columns for index in widths)))
 
 
 def grid(table: Table) -> rich.table.Table:
@@ -77,7 +73,7 @@ def grid(table: Table) -> rich.table.Table:
 
 
 def plain(content: RenderableType) -> str:
-    """Without colour, at the terminal's width."""
+    """The content as a string, without colour and at the terminal's width."""
     written = io.StringIO()
     width = shutil.get_terminal_size((100, 24)).columns
     Console(file=written, width=width, color_system=None, force_jupyter=False).print(content)

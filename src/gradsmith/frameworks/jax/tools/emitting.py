@@ -1,29 +1,19 @@
-"""Writes an op as a standalone module for JAX. This needs no JAX."""
+"""The target "jax" of `gs.emit`: an op as a standalone function, since JAX has no layer class."""
 
 from functools import partial
 
-from gradsmith.adapters.emitting import formulas
-from gradsmith.adapters.emitting.module import Module
-from gradsmith.adapters.emitting.options import Variant
+from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting.draft import Draft
 from gradsmith.frameworks.jax.dialect import DIALECT
-from gradsmith.language.definition import Definition
-from gradsmith.runtime.fences import fenced, mended_for_xla
 
-_FENCED = fenced(DIALECT)
-_SPELLING = formulas.Spelling(
-    _FENCED, ("number", "fence", "divisor"), partial(mended_for_xla, dialect=_FENCED)
-)
+_HELPERS = "gradsmith.frameworks.jax.tools.emitting_helpers", "gradsmith.frameworks.jax.portable"
 
 
-def module_source(definition: Definition) -> str:
-    """JAX has no layer class, so the module holds only the function."""
-    module = Module(
-        definition, ["gradsmith.frameworks.jax.tools.emitting_helpers", "gradsmith.frameworks.jax.portable"]
-    )
-    extra = ["key"] if any(variant.program.noise for variant in module.variants) else []
+@emitter
+class JaxEmitter:
+    target, rank, helpers = "jax", 5, _HELPERS
 
-    def runner(variant: Variant) -> str:
-        call = formulas.by_formulas(module, variant.program, _SPELLING)
-        return formulas.runner(module, variant.program, call, extra=extra)
-
-    return module.text("for JAX", [module.function(runner, extra=extra)])
+    def write(self, draft: Draft) -> str:
+        extra = ["key"] if draft.has_noise else []
+        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT), extra=extra)
+        return draft.text("for JAX", [draft.function(runner, extra=extra)])

@@ -64,7 +64,7 @@ def _refusing_bprop(value: Any, other: Any, out: Any, dout: Any) -> Any:
     return _refuse(), other
 
 
-class _Seal(ops.Primitive):  # type: ignore[misc]
+class _FirstOrderSeal(ops.Primitive):  # type: ignore[misc]
     """MindSpore's own no-op, with a derivative that raises. Unlike a Cell, it outlasts inlining."""
 
     def __init__(self) -> None:
@@ -76,11 +76,11 @@ class _Seal(ops.Primitive):  # type: ignore[misc]
 
 
 class _FirstOrder(nn.Cell):  # type: ignore[misc]
-    """Returns a gradient as it is, and raises if that is differentiated by `source`."""
+    """A Cell that returns a gradient as it is, and raises if that is differentiated by `source`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seal = _Seal()
+        self.seal = _FirstOrderSeal()
 
     def construct(self, gradient: Tensor, source: Tensor) -> Tensor:
         return self.seal(gradient, source)

@@ -1,34 +1,26 @@
-"""Writes an op as a standalone module for TensorFlow. This needs no TensorFlow."""
+"""The target "tensorflow" of `gs.emit`: an op as a standalone module for TensorFlow."""
 
 from functools import partial
 
-from gradsmith.adapters.emitting import formulas
-from gradsmith.adapters.emitting.module import LayerStyle, Module
-from gradsmith.adapters.emitting.options import Variant
+from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
-from gradsmith.language.definition import Definition
-from gradsmith.runtime.fences import fenced, mended_for_xla
 
-_FENCED = fenced(DIALECT)
-# One text serves eager code, graphs and XLA, so it has what XLA needs.
-_SPELLING = formulas.Spelling(
-    _FENCED, ("number", "fence", "divisor"), partial(mended_for_xla, dialect=_FENCED)
-)
 _LAYER = LayerStyle(
     "tf.keras.layers.Layer",
     "call(self, {})",
     in_mode="{op}({arguments}, training=bool(training))",
     mode_parameter="training=False",
-    base_arguments="**kwargs",
+    takes_kwargs=True,
 )
 
 
-def module_source(definition: Definition) -> str:
-    module = Module(definition, ["gradsmith.frameworks.tensorflow.tools.emitting_helpers"])
+@emitter
+class TensorFlowEmitter:
+    target, rank, helpers = "tensorflow", 6, ("gradsmith.frameworks.tensorflow.tools.emitting_helpers",)
 
-    def runner(variant: Variant) -> str:
-        call = formulas.by_formulas(module, variant.program, _SPELLING)
-        return formulas.runner(module, variant.program, call)
-
-    function = module.function(runner, decorator="tf.autograph.experimental.do_not_convert")
-    return module.text("for TensorFlow", [function, module.layer(_LAYER)])
+    def write(self, draft: Draft) -> str:
+        # One text serves eager code, graphs and XLA, so it has what XLA needs.
+        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT))
+        function = draft.function(runner, decorator="tf.autograph.experimental.do_not_convert")
+        return draft.text("for TensorFlow", [function, draft.layer(_LAYER)])

@@ -1,23 +1,22 @@
-"""Writes an op as a standalone module for PyTorch. This needs no torch."""
+"""The target "torch" of `gs.emit`: an op as a standalone module for PyTorch."""
 
-from gradsmith.adapters.emitting import formulas
-from gradsmith.adapters.emitting.module import LayerStyle, Module
-from gradsmith.adapters.emitting.options import Variant
+from functools import partial
+
+from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.frameworks.torch.dialect import DIALECT
-from gradsmith.language.definition import Definition
 
-HELPERS = ("gradsmith.frameworks.torch.tools.emitting_helpers", "gradsmith.frameworks.torch.portable")
+HELPERS = "gradsmith.frameworks.torch.tools.emitting_helpers", "gradsmith.frameworks.torch.portable"
 # `torch.compile` guards on attributes, so an option may be assigned at any time.
 LAYER = LayerStyle("torch.nn.Module", "forward(self, {})", is_frozen=False)
 # If Dynamo looked inside, it would drop the rule under `torch.func.grad`.
-OPAQUE = "torch.compiler.allow_in_graph"
+_OPAQUE = "torch.compiler.allow_in_graph"
 
 
-def module_source(definition: Definition) -> str:
-    module = Module(definition, HELPERS)
+@emitter
+class TorchEmitter:
+    target, rank, helpers = "torch", 1, HELPERS
 
-    def runner(variant: Variant) -> str:
-        call = formulas.by_formulas(module, variant.program, formulas.Spelling(DIALECT))
-        return formulas.runner(module, variant.program, call, decorator=OPAQUE)
-
-    return module.text("for PyTorch", [module.function(runner), module.layer(LAYER)])
+    def write(self, draft: Draft) -> str:
+        runner = partial(formulas.usual_runner, spelling=formulas.Spelling(DIALECT), decorator=_OPAQUE)
+        return draft.text("for PyTorch", [draft.function(runner), draft.layer(LAYER)])

@@ -79,6 +79,8 @@ def sum_to(term: Tensor, like: Tensor, *shapes: Sequence[int]) -> Tensor:
 
 
 class _WithRule(torch.autograd.Function):
+    """The Function that runs `value` forward, and `gradients` backward."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -99,7 +101,7 @@ class _WithRule(torch.autograd.Function):
 
 
 class _FirstOrder(torch.autograd.Function):
-    """`once_differentiable` would raise only if `dy` needs a gradient, and otherwise drop a term."""
+    """A backward that raises if it is differentiated. `once_differentiable` does not if `dy` is constant."""
 
     generate_vmap_rule = True
 

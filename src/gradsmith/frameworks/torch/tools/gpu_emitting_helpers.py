@@ -25,7 +25,7 @@ def run(
 
 
 class _Launcher:
-    """Runs the kernels of one call. It holds no tensor."""
+    """The launcher of one call's kernels. It holds no tensor, so backward can keep it at no cost."""
 
     def __init__(self, operands: Operands):
         self.compute, self.result, self.device = operands.compute, operands.result, operands.device
@@ -52,11 +52,11 @@ class _Launcher:
         shape = tensors[0].shape
         shapes = [torch.broadcast_shapes(*(self.shapes[i] for i in like)) for like in likes]  # type: ignore[no-untyped-call]
         terms = [
-            self._output(shape, self.dtypes[like[0]] if rounds and own == shape else self.compute)
-            for like, own in zip(likes, shapes, strict=True)
+            self._output(shape, self.dtypes[like[0]] if rounds and summed == shape else self.compute)
+            for like, summed in zip(likes, shapes, strict=True)
         ]
         self._start(kernel, shape, tensors, [*(packed.contiguous() for packed in bits), *terms])
-        return [term.sum_to_size(own) for term, own in zip(terms, shapes, strict=True)]
+        return [term.sum_to_size(summed) for term, summed in zip(terms, shapes, strict=True)]
 
     def _output(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # From float64, a store could round twice.
@@ -64,10 +64,8 @@ class _Launcher:
         return torch.empty(shape, dtype=dtype if is_direct else self.compute, device=self.device)
 
     def _start(self, kernel: Any, shape: torch.Size, tensors: Sequence[Tensor], others: list[Tensor]) -> None:
-        size, arguments = (
-            shape.numel(),
-            [part for tensor in tensors for part in self._readable(tensor, shape)],
-        )
+        size = shape.numel()
+        arguments = [part for tensor in tensors for part in self._readable(tensor, shape)]
         if size:
             compute = tl.float64 if self.compute == torch.float64 else tl.float32
             with torch.cuda.device_of(others[-1]):  # type: ignore[no-untyped-call]
@@ -86,6 +84,8 @@ class _Launcher:
 
 
 class _WithKernels(torch.autograd.Function):
+    """The Function that runs one kernel forward, and the stages' kernels backward."""
+
     @staticmethod
     def forward(
         ctx: Any, launch: _Launcher, forward: Any, backward: Any, saved: Any, bits: int, *tensors: Tensor

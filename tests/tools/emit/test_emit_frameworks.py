@@ -12,7 +12,7 @@ import torch
 import gradsmith as gs
 from tests.conformance.backend import Backend, Outcome, assert_close, assert_equal, f32, is_float
 from tests.conformance.backends.mindspore import MindSpore, graph_mode
-from tests.tools.port.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted, jitter, shifted
+from tests.tools.emit.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted, jitter, shifted
 
 
 def backends(framework):

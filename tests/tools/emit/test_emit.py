@@ -4,6 +4,7 @@ import ast
 import builtins
 import inspect
 import math
+import re
 from typing import Literal
 
 import numpy as np
@@ -11,10 +12,11 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.adapters.emitting.library import globals_in
+from gradsmith.adapters.emitting.library import excerpt, globals_in, names_in
+from gradsmith.tools.emit import TARGETS
 from tests.conformance.backend import assert_equal, assert_same, f32
 from tests.processes import run_python
-from tests.tools.port.emitted import emitted
+from tests.tools.emit.emitted import emitted
 
 FRAMEWORKS = ("torch", "mindspore", "mxnet", "jax", "tensorflow")
 IN_PROCESS = {"torch": torch.tensor, "gradsmith": f32}
@@ -42,6 +44,24 @@ def test_emitting_imports_no_framework():
         print(*("def rrelu(" in gs.emit(gs.ops.rrelu, target) for target in {FRAMEWORKS}))
         """
     assert run_python(code).split() == ["True"] * len(FRAMEWORKS)
+
+
+def test_the_targets_are_found_in_their_order():
+    assert list(TARGETS) == ["torch", "triton", "mindspore", "mxnet", "jax", "tensorflow", "gradsmith"]
+
+
+@pytest.mark.parametrize("target", [*FRAMEWORKS, "triton"])
+def test_every_helper_can_be_copied_and_needs_nothing_of_ours(target):
+    modules = TARGETS[target].helpers
+    imports, helpers = excerpt(modules, names_in(modules[0]))
+    text = "\n".join([imports, *helpers])
+    assert globals_in(text) - set(top_level_names(ast.parse(text))) - set(dir(builtins)) == set()
+    assert not re.search(r"(from|import) gradsmith", text)
+
+
+def test_a_helper_cannot_use_the_runtime():
+    with pytest.raises(ImportError, match=r"cannot use `gradsmith\.runtime\."):
+        excerpt(["gradsmith.cli.port"], ["Op"])
 
 
 @pytest.mark.parametrize("target", FRAMEWORKS)

@@ -1,8 +1,4 @@
-"""What an emitted module is in every framework: a function named as the op, a class, formulas and helpers.
-
-Each target has a function `module_source(definition) -> str`, which imports no framework. It makes a
-`Module`, defines a private function for each variant, and asks for the text.
-"""
+"""The draft of an emitted module: a function named as the op, a layer class, formulas and helpers."""
 
 import builtins
 import inspect
@@ -14,8 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from gradsmith.adapters.emitting import library
+from gradsmith.adapters.emitting.library import excerpt, globals_in, names_in, renamed
 from gradsmith.adapters.emitting.options import NUMBER, Variant, variants
+from gradsmith.compiler.program import Program
 from gradsmith.compiler.source import Names
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
@@ -31,7 +28,7 @@ _ATTRIBUTES = (
 
 
 class LayerStyle(NamedTuple):
-    """How a framework spells its usual class."""
+    """The way that a framework spells its usual layer class."""
 
     base: str
     method: str  # its header, with `{}` for the op's inputs
@@ -39,30 +36,35 @@ class LayerStyle(NamedTuple):
     in_mode: str = "{op}({arguments}, training=self.training)"
     # The method's further parameter for such an op, where the framework passes the mode in.
     mode_parameter: str = ""
-    # What `__init__` passes to the base class. `**kwargs` is then one of its own parameters too.
-    base_arguments: str = ""
+    takes_kwargs: bool = False  # whether `__init__` passes further keywords on to the base class
     # Whether a compiled graph would keep an option's old value, so that assigning one has to be refused.
     is_frozen: bool = True
 
 
-class Module:
-    """A module in the making. `helpers` names modules of ours, from which it copies what its code reads."""
+class Draft:
+    """An emitted module that is being written: it collects private definitions, and keeps all names apart.
 
-    def __init__(self, definition: Definition, helpers: Sequence[str] = ()):
+    An emitter defines a runner for each variant, which is the private function that computes it, and then
+    asks for the text. `helpers` names modules of ours, from which the draft copies what its code reads.
+    """
+
+    def __init__(self, definition: Definition, helpers: Sequence[str]):
         self.definition = definition
         self.signature = definition.signature
         self.variants = variants(definition)
+        self.has_noise = any(variant.program.noise for variant in self.variants)
         is_usable = definition.name.isidentifier() and not keyword.iskeyword(definition.name)
         self.name = definition.name if is_usable else Names().fresh(definition.name)
         self._helpers = helpers
-        self._globals = {name for module in helpers for name in library.names_in(module)}
+        self._globals = {name for module in helpers for name in names_in(module)}
         self._taken = {self.name, *self.signature.defaults}
         self._exported = [self.name]
         self.definitions: dict[str, str] = {}
+        self.setup: list[str] = []  # statements to run once everything is defined
         self._by_body: dict[str, str] = {}
 
     def values(self, option: str) -> list[Any]:
-        """Those that the module holds."""
+        """The values of an option that the module holds."""
         return list(dict.fromkeys(variant.options[option] for variant in self.variants))
 
     def private(self, wish: str) -> str:
@@ -76,7 +78,7 @@ class Module:
         return name
 
     def names(self, *reserved: str) -> Names:
-        """For the locals of a private function."""
+        """A supply of names for the locals of a private function."""
         return Names({*self._globals, *reserved})
 
     def define(self, role: str, write: Callable[[str], str]) -> str:
@@ -94,13 +96,13 @@ class Module:
         return self.define(role, lambda name: "\n".join(block(f"def {name}({listed})", body, decorator)))
 
     def function(
-        self, runner: Callable[[Variant], str], *, extra: Sequence[str] = (), decorator: str = ""
+        self, runner: Callable[["Draft", Program], str], *, extra: Sequence[str] = (), decorator: str = ""
     ) -> str:
-        """The public function. `runner` names a function of the inputs, the run-time options and `extra`."""
+        """The public function. `runner` defines a function of the inputs, run-time options and `extra`."""
 
         def call(variant: Variant) -> list[str]:
             arguments = ", ".join([*self.signature.inputs, *variant.scalars, *extra])
-            return [f"return {runner(variant)}({arguments})"]
+            return [f"return {runner(self, variant.program)}({arguments})"]
 
         return self.function_of(call, extra=extra, decorator=decorator)
 
@@ -123,11 +125,9 @@ class Module:
     def by_variant(self, body: Callable[[Variant], list[str]]) -> list[str]:
         """Statements that run the body for the options' values, or raise if the module lacks those."""
         bodies = [body(variant) for variant in self.variants]
-        branches = [
-            block(f"if {self._test(one)}", own) for one, own in zip(self.variants, bodies, strict=True)
-        ]
+        branches = [block(f"if {self._test(variant)}", bodies[i]) for i, variant in enumerate(self.variants)]
         if self._covers_every_value():
-            is_same = all(own == bodies[0] for own in bodies)
+            is_same = all(lines == bodies[0] for lines in bodies)
             return bodies[0] if is_same else [*chain(*branches[:-1]), *bodies[-1]]
         held = "; ".join(
             ", ".join(
@@ -140,12 +140,8 @@ class Module:
         message = (
             f"This module holds `{self.name}` only for {held}.\nFor another value, emit an op that sets it."
         )
-        return [
-            *chain(*branches),
-            "raise ValueError(",
-            *(f"    {line!r}" for line in message.splitlines(True)),
-            ")",
-        ]
+        quoted = [f"    {line!r}" for line in message.splitlines(True)]
+        return [*chain(*branches), "raise ValueError(", *quoted, ")"]
 
     def layer(self, style: LayerStyle) -> str:
         """The class. Options are its attributes, and inputs the arguments of its call."""
@@ -154,15 +150,12 @@ class Module:
         attributes = {name: f"{name}_" if name in _ATTRIBUTES.split() else name for name in options}
         self.refuse_parameters({"self", "super"})
         self.refuse_name(re.findall(r"(\w+)[.(]", f"{style.base} {style.in_mode}"))
-        inputs = Names(
-            re.findall(r"\w+", f"{style.method} {style.in_mode if follows_mode else ''} {self.name}")
-        )
-        given = {name: inputs.fresh(name) for name in self.signature.inputs}
-        arguments = ", ".join([*given.values(), *(f"{name}=self.{own}" for name, own in attributes.items())])
-        call = (style.in_mode if follows_mode else "{op}({arguments})").format(
-            op=self.name, arguments=arguments
-        )
-        parameters = ", ".join(own + self._parameter(name).removeprefix(name) for name, own in given.items())
+        template = style.in_mode if follows_mode else "{op}({arguments})"
+        names = Names(re.findall(r"\w+", f"{style.method} {style.in_mode * follows_mode} {self.name}"))
+        inputs = {name: names.fresh(name) for name in self.signature.inputs}
+        arguments = [*inputs.values(), *(f"{name}=self.{attributes[name]}" for name in options)]
+        call = template.format(op=self.name, arguments=", ".join(arguments))
+        parameters = ", ".join(inputs[name] + self._parameter(name).removeprefix(name) for name in inputs)
         if follows_mode and style.mode_parameter:
             parameters += f", {style.mode_parameter}"
         methods = [
@@ -184,19 +177,19 @@ class Module:
                     f"something else.\nRename that in the op."
                 )
 
-    def text(self, title: str, public: Sequence[str], setup: Sequence[str] = ()) -> str:
-        """The whole module. `setup` holds statements to run once everything is defined."""
-        needed = library.globals_in("\n".join([*self.definitions.values(), *setup]))
-        needed |= library.globals_in("\n".join(public)).difference(self._exported)
-        found = library.excerpt(self._helpers, needed)
-        imports = "\n".join(sorted(found.imports, key=lambda line: (line.startswith("from"), line)))
-        private = "\n\n\n".join([*self.definitions.values(), *found.helpers, "\n".join(setup)]).strip()
+    def text(self, title: str, public: Sequence[str]) -> str:
+        """The whole module, with `public` first."""
+        setup = "\n".join(dict.fromkeys(self.setup))
+        needed = globals_in("\n".join([*self.definitions.values(), setup]))
+        needed |= globals_in("\n".join(public)).difference(self._exported)
+        imports, helpers = excerpt(self._helpers, needed)
+        private = "\n\n\n".join([*self.definitions.values(), *helpers, setup]).strip()
         # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
-        for name in sorted(library.globals_in(private).intersection(self._exported)):
+        for name in sorted(globals_in(private).intersection(self._exported)):
             if hasattr(builtins, name):
                 imports += f"\nfrom builtins import {name}"
             new = self.private(f"{name}_helper")
-            imports, private = (library.renamed(part, name, new) for part in (imports, private))
+            imports, private = (renamed(part, name, new) for part in (imports, private))
         header = f'"""`{self.name}` {title}, generated by gradsmith."""'
         exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self._exported)) + "]"
         return "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", *public, private])) + "\n"
@@ -204,7 +197,7 @@ class Module:
     def _covers_every_value(self) -> bool:
         """A helper refuses whatever is no number, so a run-time option needs no test."""
         values = [self.values(name) for name in self.signature.options]
-        return all(NUMBER in own for own in values) and len(self.variants) == math.prod(map(len, values))
+        return all(NUMBER in held for held in values) and len(self.variants) == math.prod(map(len, values))
 
     def _test(self, variant: Variant) -> str:
         tests = []
@@ -229,15 +222,12 @@ class Module:
         )
 
     def _attribute_methods(self, style: LayerStyle, attributes: Mapping[str, str]) -> list[list[str]]:
-        if not attributes and not style.base_arguments:
+        if not attributes and not style.takes_kwargs:
             return []
-        rest = f"**{Names(attributes).fresh('kwargs')}"
-        passes_on = "**kwargs" in style.base_arguments
-        parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *[rest] * passes_on]
-        body = [
-            f"super().__init__({style.base_arguments.replace('**kwargs', rest)})",
-            *(f"self.{own} = {name}" for name, own in attributes.items()),
-        ]
+        rest = [f"**{Names(attributes).fresh('kwargs')}"] * style.takes_kwargs
+        parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *rest]
+        assignments = [f"self.{attribute} = {name}" for name, attribute in attributes.items()]
+        body = [f"super().__init__({''.join(rest)})", *assignments]
         methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
         if style.is_frozen and attributes:
             message = (
@@ -261,11 +251,8 @@ class Module:
 
 
 def block(header: str, body: Iterable[str], decorator: str = "") -> list[str]:
-    return [
-        *([f"@{decorator}"] if decorator else []),
-        f"{header}:",
-        *(line and f"    {line}" for line in body),
-    ]
+    decorators = [f"@{decorator}"] if decorator else []
+    return [*decorators, f"{header}:", *(line and f"    {line}" for line in body)]
 
 
 def docstring(text: str) -> list[str]:

@@ -7,7 +7,7 @@ import pytest
 import gradsmith as gs
 from tests.conformance.backend import assert_close, assert_equal
 from tests.conformance.backends.mxnet import Calling, MXNet
-from tests.tools.port.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted
+from tests.tools.emit.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted
 
 MODES = [Emitting(MXNet("portable", hybridized), "mxnet", 16, FEW_RECORDS) for hybridized in (False, True)]
 
