@@ -71,8 +71,49 @@ def test_a_killed_build_leaves_neither_a_lock_nor_half_a_library(source):
 
 def test_a_truncated_library_is_built_again(source):
     with build.library(source, ARGUMENTS, "") as path:
-        path.write_bytes(path.read_bytes()[:1000])
+        start = path.read_bytes()[:1000]
+    path.unlink()  # This process has the whole one mapped.
+    path.write_bytes(start)
     assert answer(source) == 42
+    assert builds(source) == 2
+
+
+def test_a_library_that_links_and_cannot_load_is_not_kept(source, monkeypatch):
+    source.write_text('extern "C" int absent(); extern "C" int answer() { return CHOICE; }')
+    monkeypatch.setenv("CXX", "c++ -DCHOICE=absent()")
+    with pytest.raises(build.BuildFailed, match=r"cannot be loaded.*absent"):
+        answer(source)
+    assert not list(source.parent.rglob("*.so"))
+    monkeypatch.setenv("CXX", "c++ -DCHOICE=42")
+    assert answer(source) == 42
+
+
+def test_a_cached_library_that_no_longer_loads_is_built_again(source):
+    with build.library(source, ARGUMENTS, "") as path:
+        path.unlink()
+    content = b"intact, and no library"
+    path.with_stem(build._digest(content)).write_bytes(content)
+    assert answer(source) == 42
+    assert builds(source) == 2
+
+
+def test_only_its_owner_can_enter_the_cache(source):
+    cache = source.with_name("cache") / "gradsmith"
+    cache.mkdir(parents=True)
+    cache.chmod(0o777)
+    with build.library(source, ARGUMENTS, "") as path:
+        assert [folder.stat().st_mode & 0o777 for folder in (path.parent, cache)] == [0o700, 0o700]
+
+
+def test_another_user_s_library_is_not_loaded(source, monkeypatch):
+    with build.library(source, ARGUMENTS, "") as cached:
+        assert build._usable(cached.parent) == cached
+    # Only root can give a file away, so here the user changes instead.
+    monkeypatch.setattr(os, "geteuid", lambda: cached.stat().st_uid + 1)
+    assert build._usable(cached.parent) is None
+    with build.library(source, ARGUMENTS, "") as path:
+        assert not path.is_relative_to(source.with_name("cache"))
+        assert ctypes.CDLL(str(path)).answer() == 42
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(source):

@@ -1,6 +1,7 @@
 """Compiles a shared library once for each user, safely against concurrent and interrupted builds."""
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import shlex
@@ -21,16 +22,24 @@ class BuildFailed(GradsmithError):
     pass
 
 
+class _Unloadable(BuildFailed):
+    pass
+
+
 @contextlib.contextmanager
 def library(source: Path, arguments: Sequence[str], built_for: str) -> Iterator[Path]:
-    """The compiled `source`, to be loaded inside the block. `built_for` names all else that it depends on."""
+    """The compiled `source`, to be loaded inside the block. `built_for` names all else that it depends on.
+
+    The library has been loaded once already, to prove that it can be.
+    """
     key = _digest(repr((source.read_bytes(), arguments, built_for)).encode())
     with contextlib.ExitStack() as stack:
         found = None
-        # A cache that is read-only or missing costs a build in each process, and no more.
-        with contextlib.suppress(OSError, RuntimeError):
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradsmith" / key
-            found = _intact(folder) or _build_under_lock(source, arguments, folder)
+        # A cache that is read-only, another user's or mounted `noexec` costs a build in each process.
+        with contextlib.suppress(OSError, RuntimeError, _Unloadable):
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradsmith"
+            folder = _private(_private(cache) / key)
+            found = _usable(folder) or _build_under_lock(source, arguments, folder)
         yield found or _build(source, arguments, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
 
@@ -38,21 +47,36 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:24]
 
 
-def _intact(folder: Path) -> Path | None:
-    """A library is named by its digest, because loading a truncated one kills the process."""
-    return next((path for path in folder.glob("*.so") if path.stem == _digest(path.read_bytes())), None)
+def _private(folder: Path) -> Path:
+    """Makes a folder that only this user can enter. Whoever can write in it can run code as this user."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"{folder} belongs to another user")
+    if status.st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
+def _usable(folder: Path) -> Path | None:
+    """A library of this user's that loads. Each is named by its digest, as a truncated one would crash."""
+    for path in folder.glob("*.so"):
+        with contextlib.suppress(OSError):
+            if path.lstat().st_uid == os.geteuid() and path.stem == _digest(path.read_bytes()):
+                ctypes.CDLL(str(path))
+                return path
+    return None
 
 
 def _build_under_lock(source: Path, arguments: Sequence[str], folder: Path) -> Path:
     import fcntl  # not on Windows, where nothing is built
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
+    with open(folder / "lock", "a") as lock:
         # The system releases this when its holder dies.
         fcntl.flock(lock, fcntl.LOCK_EX)
         for leftover in folder.glob("unfinished-*"):
             shutil.rmtree(leftover, ignore_errors=True)
-        return _intact(folder) or _build(source, arguments, folder)
+        return _usable(folder) or _build(source, arguments, folder)
 
 
 def _build(source: Path, arguments: Sequence[str], folder: Path) -> Path:
@@ -65,7 +89,13 @@ def _build(source: Path, arguments: Sequence[str], folder: Path) -> Path:
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
             cause = next((line for line in lines if "error" in line), lines[-1])
             raise BuildFailed(f"`{compiler[0]}` failed ({cause.strip()})")
-        return output.replace(folder / f"{_digest(output.read_bytes())}.so")
+        built = output.replace(folder / f"{_digest(output.read_bytes())}.so")
+    try:
+        ctypes.CDLL(str(built))
+    except OSError as error:
+        built.unlink()
+        raise _Unloadable(f"`{compiler[0]}` made a library that cannot be loaded ({error})") from None
+    return built
 
 
 def _compiler() -> list[str]:
