@@ -1,45 +1,110 @@
-"""Every private API of torch that ops and layers use. The tools' files have their own.
+"""Every private API of torch that ops and layers use.
 
-Most serve to prove that the fast path is safe, and to take it. If one is missing, `MISSING` names it, and
-every call takes the general path.
+Any release may remove or change one, so each is tried out on import. `MISSING` names those that fail, and if
+there are any, every call takes the portable path.
 """
 
 import operator
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.autograd.forward_ad
 
+from gradsmith.errors import GradsmithError
+
+# The newest release that `make test-torch-range` has passed on.
+NEWEST_TESTED = (2, 16)
 MISSING: list[str] = []
 
 
-def _find(path: str) -> Any:
-    try:
-        return operator.attrgetter(path)(torch)
-    except AttributeError:
+def working(path: str, trial: Callable[[Any], object]) -> Any:
+    """`torch.<path>`, or None unless it exists and `trial` of it is true."""
+    found = []
+
+    def attempt() -> None:
+        try:
+            if trial(api := operator.attrgetter(path)(torch)):
+                found.append(api)
+        except Exception:  # A changed API may fail in any way.
+            pass
+
+    # The caller may be inside a transform or a tracer. Those belong to a thread, and a new one has none.
+    thread = threading.Thread(target=attempt)
+    thread.start()
+    thread.join()
+    return found[0] if found else None
+
+
+def unsupported(user: str, path: str) -> GradsmithError:
+    """The error for what cannot do without a private API."""
+    return GradsmithError(
+        f"{user} needs `torch.{path}`, which is missing or has changed in torch {torch.__version__}.\n"
+        f"Update gradsmith, or use torch {'.'.join(map(str, NEWEST_TESTED))} or an earlier release."
+    )
+
+
+def _find(path: str, trial: Callable[[Any], object] = lambda api: True) -> Any:
+    if (api := working(path, trial)) is None:
         MISSING.append(f"torch.{path}")
-        return None
+    return api
 
 
-_included_keys = _find("_C._dispatch_tls_local_include_set")
-_key_set = _find("_C.DispatchKeySet")
-_find("_C.DispatchKeySet.raw_repr")
+def _sample(*shape: int) -> torch.Tensor:
+    return torch.zeros(shape, dtype=torch.float32)
+
+
+def _in_transform(function: Callable[[], Any]) -> Any:
+    results = []
+    torch.func.functionalize(lambda: results.append(function()))()
+    return results[0]
+
+
+def _allocates(empty: Any) -> bool:
+    tensor = empty((2, 3), (1, 2), torch.float64)
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
+    return bool(layout == ((2, 3), (1, 2), torch.float64, 0) and tensor.untyped_storage().nbytes() >= 48)
+
+
+def _tells_tensors_apart(guards: Any) -> bool:
+    """A guard that let one of these through would have a kernel read it as the wrong thing."""
+    check = guards(_sample(2, 2), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    square = _sample(2, 2)
+    others = square.t(), square.double(), _sample(3, 2), _sample(2, 2).requires_grad_()
+    return check(square) and not any(map(check, others))
+
+
+def _shows_transforms(included_keys: Any) -> bool:
+    usual, in_transform = included_keys().raw_repr(), _in_transform(lambda: included_keys().raw_repr())
+    return not usual & _UNUSUAL_KEYS and bool(in_transform & _UNUSUAL_KEYS)
+
+
+def _lists_transforms(stack: Any) -> bool:
+    return not stack() and [one.key() for one in _in_transform(stack)] == [_functionalize]
+
+
 _usual_keys = [_find("_C.DispatchKey.BackendSelect"), _find("_C.DispatchKey.ADInplaceOrView")]
-_find("_C._FunctionBase")
-_find("autograd.forward_ad._current_level")
-_is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor")
-_transforms = _find("_C._functorch.get_interpreter_stack")
+_key_set = _find("_C.DispatchKeySet", lambda kind: all(kind(key).raw_repr() > 0 for key in _usual_keys))
+_UNUSUAL_KEYS = 0 if MISSING else ~(_key_set(_usual_keys[0]).raw_repr() | _key_set(_usual_keys[1]).raw_repr())
+_included_keys = _find("_C._dispatch_tls_local_include_set", _shows_transforms)
+_find("_C._FunctionBase", lambda base: issubclass(torch.autograd.Function, base))
+_find("autograd.forward_ad._current_level", lambda level: type(level) is int)
 _functionalize = _find("_C._functorch.TransformType.Functionalize")
-_compilation = _find("_guards.TracingContext.try_get")
-_tensor_guards = _find("_C._dynamo.guards.TensorGuards")
+_transforms = _find("_C._functorch.get_interpreter_stack", _lists_transforms)
+_compilation = _find("_guards.TracingContext.try_get", lambda get: get() is None)
+_tensor_guards = _find("_C._dynamo.guards.TensorGuards", _tells_tensors_apart)
+_add_batch = _find("_add_batch_dim", lambda add: add(_sample(2, 3), 0, 1).shape == (3,))
+_remove_batch = _find("_remove_batch_dim", lambda remove: remove(_sample(3), 1, 2, 0).shape == (2, 3))
+_is_legacy_batched = _find(
+    "_C._functorch.is_legacy_batchedtensor",
+    lambda is_batched: not is_batched(_sample()) and is_batched(_add_batch(_sample(2), 0, 1)),
+)
 _forward_ad: Any = torch.autograd.forward_ad
 
 # (shape, strides, dtype) -> an uninitialised CPU tensor, in half the time of `torch.empty_strided`.
-empty_on_cpu: Callable[..., torch.Tensor] = _find("_C._dynamo.guards._empty_strided_cpu")
-
-_UNUSUAL_KEYS = 0 if MISSING else ~(_key_set(_usual_keys[0]) | _key_set(_usual_keys[1])).raw_repr()
+empty_on_cpu: Callable[..., torch.Tensor] = _find("_C._dynamo.guards._empty_strided_cpu", _allocates)
 
 
 def is_plain_mode() -> bool:
@@ -77,22 +142,39 @@ def is_recording_operators() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, with no Python wrapper round forward or backward. Their work is not for us."""
+    """`function.apply`, with no Python wrapper round forward or backward. Their work is not for us.
+
+    No quick trial can show that this is so in a later release, so there the wrappers stay.
+    """
+    if MISSING or tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
+        return function.apply
     if node := getattr(function, "_backward_cls", None):
         node.apply = function.backward
-    owner: Any = function if MISSING else super(torch.autograd.Function, function)
+    owner: Any = super(torch.autograd.Function, function)
     apply: Callable[..., Any] = owner.apply
     return apply
 
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
     """A gradient from `is_grads_batched=True` or `vectorize=True`, with its hidden batch as axis 0."""
-    return torch._remove_batch_dim(tensor, 1, 1, 0)
+    if _add_batch is None or _remove_batch is None:
+        path = "_add_batch_dim" if _add_batch is None else "_remove_batch_dim"
+        raise unsupported("A batched gradient with `create_graph=True`", path)
+    plain: torch.Tensor = _remove_batch(tensor, 1, 1, 0)
+    return plain
 
 
 def batched(tensor: torch.Tensor) -> torch.Tensor:
-    return torch._add_batch_dim(tensor, 0, 1)
+    wrapped: torch.Tensor = _add_batch(tensor, 0, 1)
+    return wrapped
 
 
 def is_batched_gradient(tensor: torch.Tensor) -> bool:
-    return _is_legacy_batched is not None and bool(_is_legacy_batched(tensor))
+    if _is_legacy_batched is not None:
+        return bool(_is_legacy_batched(tensor))
+    # To guess "no" would silently lose a second derivative.
+    try:
+        tensor.untyped_storage()
+    except RuntimeError as error:
+        return "BatchedTensorImpl" in str(error) and torch.func.debug_unwrap(tensor) is tensor
+    return False
