@@ -106,5 +106,19 @@ for _ in range(8):
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 def test_fork_and_exit_while_another_thread_compiles():
     subprocess.run([sys.executable, "-c", FORK_AND_EXIT_WHILE_COMPILING], check=True, timeout=60)
+
+
+WITH_AN_OLD_LLVMLITE = """
+import llvmlite
+from gradsmith.kernels import cpu
+
+llvmlite.__version__ = "0.44.0"
+assert cpu.unavailable() == "llvmlite 0.44.0 is older than 0.45"
+"""
+
+
+def test_an_old_llvmlite_is_not_used():
+    subprocess.run([sys.executable, "-c", WITH_AN_OLD_LLVMLITE], check=True, timeout=60)

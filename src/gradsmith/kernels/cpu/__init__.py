@@ -2,9 +2,13 @@
 
 import functools
 import importlib
+import re
 
 from gradsmith.compiler.graph import Graph
 from gradsmith.errors import GradsmithError, warn
+
+# Earlier releases cannot parse our IR. Numba pins llvmlite, so one may be installed despite our bound.
+OLDEST_LLVMLITE = (0, 45)
 
 _failures: list[str] = []
 
@@ -36,8 +40,11 @@ def give_up(error: CannotLoad) -> None:
 @functools.cache
 def _import_failure() -> str | None:
     try:
+        version = importlib.import_module("llvmlite").__version__
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_LLVMLITE:
+            return f"llvmlite {version} is older than {'.'.join(map(str, OLDEST_LLVMLITE))}"
         importlib.import_module("llvmlite.binding").check_jit_execution()
         importlib.import_module("gradsmith.kernels.cpu.kernel")
-    except (ImportError, OSError) as error:
+    except Exception as error:  # a release that we have not seen may fail in any way
         return f"llvmlite cannot be used here ({error})"
     return None
