@@ -1,1 +1,319 @@
-"""What the tools need of a framework, and the parts that the frameworks' adapters share."""
+"""The protocols that a framework may implement for the tools, and the lookup that finds its implementations.
+
+An adapter is a class that implements one of them, in a file of `frameworks/<name>/tools/`. Each is optional,
+and a tool supports the frameworks that have its file: see the `Part`s at the end. Write one as
+
+    @final
+    class Watcher(models.Interceptor, adapters.Watcher): ...
+
+with the protocol's name. `@final` makes mypy insist on every member that has no default here. `Tensors`,
+`Models` and `Interceptor` are what several adapters have in common, so implement them once, in `models.py`.
+With a `models.py`, also set `MODEL_NAME` in `tools/__init__.py`, which must not import the framework.
+A method that takes an `Undo` changes something, and adds to it what puts that back.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib import resources
+from types import FrameType
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from gradsmith.adapters.checking import Forward, Function, Job, Opened, RuleCall, StandIns, Transform
+from gradsmith.adapters.lifting import Branches, BranchTrace
+from gradsmith.adapters.models import Around, Array, Member, Roots, Types
+from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.watching import Edge, Listener, Packed, ViewBase
+from gradsmith.errors import GradsmithError
+from gradsmith.language.kinds import FRAMEWORKS
+from gradsmith.runtime import dispatch
+
+
+class Tensors(Protocol):
+    """Conversions between a framework's tensors and NumPy, and control of its random generator."""
+
+    tensor_type: ClassVar[Types]
+
+    def tensor(self, array: Array, dtype: str, like: Any = None) -> Any:
+        """A new tensor. It can stand in for `like`, which is an example, a result or a layer's state."""
+
+    def to_numpy(self, tensor: Any) -> Array | None:
+        """The values, maybe in the tensor's own memory, or None if it has none.
+
+        Watching and recording need floats of under 32 bits widened to float32.
+        """
+        return np.asarray(tensor)
+
+    def array(self, tensor: Any) -> Array:
+        """A copy of the values, for a tensor that must have some."""
+        if (values := self.to_numpy(tensor)) is None:
+            raise ValueError("a tensor has no values to read")
+        return values.copy()
+
+    def snapshot(self, tensor: Any) -> Any:
+        """A copy that is in no autograd graph."""
+        return self.tensor(self.array(tensor), self.dtype_of(tensor))
+
+    def dtype_of(self, tensor: Any) -> str:
+        return str(np.dtype(tensor.dtype).name)
+
+    def shape_of(self, tensor: Any) -> tuple[int, ...]:
+        return tuple(tensor.shape or ())
+
+    def seed(self, seed: int) -> None:
+        return None
+
+    def keep_generator(self, undo: Undo) -> None:
+        return None
+
+
+class Models(Tensors, Protocol):
+    """The reader of one module, of which `tools.model.tree` makes a model. By default nothing is a module."""
+
+    def is_module(self, value: object) -> bool:
+        return False
+
+    def children(self, module: Any) -> Mapping[str, Any]:
+        """A shared child appears under each of its names."""
+        return {}
+
+    def members(self, module: Any) -> Iterable[Member]:
+        return ()
+
+    def is_ready(self, tensor: Any) -> bool:
+        """False for a member whose shape is unknown until the first call."""
+        return True
+
+
+class Interceptor(Models, Protocol):
+    """Access to a running model's module calls, which `gs.watch`, `gs.record` and `gs.diff` all need."""
+
+    def intercept(self, module: Any, around: Around, undo: Undo) -> None:
+        """Sends calls through `around`. Unlike a hook it may skip one, and the module cannot notice it."""
+
+    def require_visible(self, model: Any, tool: str) -> None:
+        """Raises if the model's calls run outside Python."""
+        return None
+
+    def run_eagerly(self, undo: Undo) -> None:
+        """Makes compiled code run as Python, where the framework has a switch for that."""
+        return None
+
+    def backward_pass(self) -> int | None:
+        """The number of the backward pass that is running, if modules can be called during one."""
+        return None
+
+    def is_training(self, module: Any) -> bool:
+        return bool(module.training)
+
+
+class Checker(Models, Protocol):
+    """The adapter for `gs.check`. It opens a subject, which is the op under test, and runs it both ways."""
+
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64", "float16", "bfloat16")
+    # A part of one of the framework's error messages -> the code of the fault that it stands for.
+    symptoms: ClassVar[Mapping[str, str]] = {}
+    # Whether users' code can overwrite a tensor.
+    is_mutable: ClassVar[bool] = True
+    # Where seeding is slow, or cannot be undone, it is kept for a subject that proves random.
+    always_seeds: ClassVar[bool] = True
+    # The advice for a forward method that is called directly, and for a rule that is never looked for.
+    direct_call_fix: ClassVar[str] = "Call the object itself, as in `op(x)`."
+    idle_rule_fix: ClassVar[str] = "Move it into an autograd Function."
+
+    def run(self, job: Job) -> Sequence[Any]:
+        """Calls forward as training would. After a backward, gives a gradient or None for each wanted."""
+
+    def gradient(self, job: Job) -> Any:
+        """From inside `run`, the one wanted gradient, to be differentiated again. It may raise instead."""
+        return self.run(job)[0]
+
+    def open(self, subject: Any) -> Opened:
+        return Opened(subject, subject)
+
+    def set_modes(self, undo: Undo) -> None:
+        return None
+
+    def is_tensor(self, value: object) -> bool:
+        """Whether this is a tensor that can be probed."""
+        return isinstance(value, self.tensor_type)
+
+    def requires_grad(self, tensor: Any) -> bool:
+        """Whether the user has marked an example or a buffer as wanting a gradient."""
+        return False
+
+    def expanded(self, value: float, like: Any) -> Any:
+        """One value in the shape of `like`, with stride 0 if the framework has strides."""
+        return self.tensor(np.full(tuple(like.shape), value), self.dtype_of(like), like)
+
+    def data_of(self, member: Member, label: str) -> Any:
+        """The tensor that forward reads for a member, or None. `label` names the member in an error."""
+        return member.tensor
+
+    def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
+        """Makes the layers use `stand_ins`. Whatever they then do to themselves is undone too."""
+        return None
+
+    def declares_overwrite(self, opened: Opened, tensor: Any, results: Sequence[Any]) -> bool:
+        return False
+
+    def rule_call(self, frame: FrameType) -> RuleCall | None:
+        """What a frame that has just begun means, if it is the forward of an op that has a rule."""
+        return None
+
+    def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
+        """Methods of these layers that look like rules, and that the framework never calls."""
+        methods = filter(inspect.isfunction, (getattr(type(layer), "backward", None) for layer in layers))
+        # A training framework's hook `backward(loss)` is no rule.
+        return [one for one in methods if "loss" not in inspect.signature(one).parameters]
+
+    def transforms(self) -> Mapping[str, Transform]:
+        return {}
+
+
+class Watcher(Interceptor, Protocol):
+    """The adapter for `gs.watch`: hooks on modules, parameters and saved tensors, and the autograd graph.
+
+    A node of that graph has `next_functions`, `register_hook` and `register_prehook`, as in torch.
+    """
+
+    # Whether a parameter that backward does not reach gets zeros, rather than no call of its hook.
+    zeros_for_unused: ClassVar[bool] = False
+
+    def listen(self, modules: Mapping[str, Any], listener: Listener, undo: Undo) -> None: ...
+    def grad_enabled(self) -> bool: ...
+    def after_pass(self, callback: Callable[[], None]) -> None: ...
+
+    def on_gradient(self, parameter: Any, callback: Callable[[Hashable, Any], None]) -> Any:
+        """Calls back with the key of the parameter's edge and its gradient, until the result's `remove`."""
+
+    def saving(self, packed: Packed, module: Any, nested: bool) -> AbstractContextManager[object] | None:
+        """Calls `packed` with whatever is kept for backward. None where that cannot be seen."""
+
+    def compiled(self, module: Any) -> str | None:
+        """What it means for the report that this module is compiled, if it is."""
+
+    def scale_of(self, scaler: Any) -> float | None: ...
+    def add(self, left: Any, right: Any) -> Any: ...
+    def alias(self, tensor: Any) -> Any: ...
+    def version_of(self, tensor: Any) -> int: ...
+
+    def storage_of(self, tensor: Any) -> tuple[Hashable, int] | None:
+        """Where a tensor's memory is, and its size in bytes."""
+
+    def next_serial(self) -> int:
+        """The number that the next node will get. Nodes are numbered in the order in which they are made."""
+
+    def serial_of(self, node: Any) -> int: ...
+
+    def key_of(self, node: Any, slot: int) -> Hashable:
+        """A key that tells edges apart without keeping the graph alive."""
+
+    def edge_of(self, tensor: Any) -> Edge | None: ...
+
+    def base_of(self, tensor: Any) -> ViewBase | None:
+        return None
+
+    def is_transformed(self) -> bool:
+        """Whether tensors are stand-ins here, which have no values to read."""
+        return False
+
+    def is_full_pass(self) -> bool:
+        """Whether the running pass goes to every leaf, and is not a query for a few gradients."""
+        return False
+
+    def better_error(self, error: Exception) -> GradsmithError | None:
+        """An error that names the cause, if watching is what has caused this one."""
+        return None
+
+
+class Tape(Protocol):
+    """One forward and backward pass of a module, for a `Replayer`."""
+
+    def run(self, forward: Callable[[], Roots], weights: Sequence[Any]) -> list[Array | None]:
+        """The weights' gradients. Those of tapped tensors have been delivered by then."""
+
+    def constant(self, values: Array, dtype: str) -> Any:
+        """A new tensor, which the model may modify."""
+
+    def tap(self, tensor: Any, deliver: Callable[[Array], None]) -> Any:
+        """A copy that needs a gradient, and delivers it if one arrives. None where gradients are off."""
+
+    def hold(self, tensor: Any) -> Any:
+        """The tensor as it is now, to go backward from even if it is then modified in place."""
+
+
+class Replayer(Interceptor, Protocol):
+    """The adapter for `gs.diff`. It runs a port's modules on a recording's weights and inputs."""
+
+    def tape(self, module: Any, training: bool) -> Tape: ...
+
+    def borrow(self, modules: Sequence[Any], weights: Sequence[Any], undo: Undo) -> None:
+        """Afterwards the weights and the modes are as they were, whatever has been assigned."""
+
+    def assign(self, weight: Any, values: Array) -> None:
+        """Gives a member's tensor these values, and their shape."""
+
+    def set_training(self, module: Any, training: bool) -> None: ...
+
+    def forward_of(self, module: Any) -> Function:
+        """A function whose signature tells which keywords a call of the module takes."""
+
+
+class Recorder(Replayer, Protocol):
+    """The adapter for `gs.record`. Its `Tape` must also tap tensors that are not constants."""
+
+    def needs_gradient(self, tensor: Any) -> bool: ...
+    def random_state(self) -> bytes: ...
+
+
+class Lifter(Protocol):
+    """The adapter that `gs.lift` needs besides a `Checker`: a tracer of the framework's operators."""
+
+    def trace(
+        self, call: Forward, tensors: Sequence[Any], wanted: Sequence[int], way: Branches
+    ) -> BranchTrace:
+        """The formulas of one run of `call` and its backward, along the branches that `way` takes."""
+
+
+class Machine(Protocol):
+    """The adapter that tells `gradsmith doctor` which threads and devices a framework finds."""
+
+    def thread_pool(self) -> str: ...
+
+    def on_gpu(self) -> Any:
+        """A tensor on the current GPU, or None if there is none."""
+
+
+_Adapter = TypeVar("_Adapter")
+
+
+class Part(Generic[_Adapter]):
+    """One kind of adapter: the file of a framework's `tools/` that holds it, and its class's name."""
+
+    def __init__(self, file: str, name: str):
+        self.file, self.name = file, name
+
+    def frameworks(self) -> list[str]:
+        """The frameworks that have this adapter, installed or not. None of them is imported."""
+        folder, names = resources.files("gradsmith.frameworks"), dict.fromkeys(FRAMEWORKS.values())
+        return [name for name in names if (folder / name / "tools" / f"{self.file}.py").is_file()]
+
+    def of(self, framework: str) -> _Adapter:
+        adapter: _Adapter = getattr(dispatch.load(framework, f"tools.{self.file}"), self.name)()
+        return adapter
+
+
+def model_name(framework: str) -> str:
+    """What error messages call a framework's models, such as "a torch Module"."""
+    return str(dispatch.load(framework, "tools").MODEL_NAME)
+
+
+CHECKER = Part[Checker]("checking", "Checker")
+WATCHER = Part[Watcher]("watching", "Watcher")
+REPLAYER = Part[Replayer]("replaying", "Replayer")
+RECORDER = Part[Recorder]("recording", "Recorder")
+LIFTER = Part[Lifter]("lifting", "Lifter")
+MACHINE = Part[Machine]("machine", "Machine")

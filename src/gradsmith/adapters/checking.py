@@ -1,21 +1,22 @@
-"""What `gs.check` needs from a framework. Each folder's `checking.py` has a subclass named `Adapter`."""
+"""The records that `gs.check` and a `Checker` exchange, and the helpers that checkers share."""
 
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from gradsmith.adapters.models import Array
+from gradsmith.adapters.undo import Undo, refill
 from gradsmith.errors import GradsmithError
 
-Array = NDArray[Any]
 Function = Callable[..., Any]
+# The id of a layer's parameter or buffer -> the tensor that takes its place.
+StandIns = Mapping[int, Any]
 # The subject's tensors -> its results.
 Forward = Callable[[Sequence[Any]], list[Any]]
 # The results -> an upstream gradient for each, or None for one that is not a float.
@@ -25,7 +26,7 @@ Transform = Callable[[Forward, Sequence[Any], Sequence[bool]], object]
 
 
 class Opened(NamedTuple):
-    """A subject as something to call."""
+    """A subject as something to call, with the user's code that findings point to."""
 
     call: Function
     # The user's own code for the value, and for the gradient if the subject is itself a rule.
@@ -35,15 +36,7 @@ class Opened(NamedTuple):
     signature: inspect.Signature | None = None
 
 
-class Held(NamedTuple):
-    """A parameter or buffer of a layer."""
-
-    name: str
-    tensor: Any
-    is_learned: bool
-
-
-class Entry(NamedTuple):
+class RuleCall(NamedTuple):
     """A call, inside the subject, of an op that has a rule. `fault` is a code if it is called wrongly."""
 
     op: Any
@@ -53,6 +46,8 @@ class Entry(NamedTuple):
 
 
 class Overwrite(NamedTuple):
+    """A write in place to a tensor that should have been left alone."""
+
     what: str  # "dy", "saved", "result", or the name of an input
     before: Array
     after: Array
@@ -61,7 +56,7 @@ class Overwrite(NamedTuple):
 
 @dataclass
 class Seen:
-    """What the rules did during one backward pass."""
+    """The record of what the rules did during one backward pass."""
 
     rules: list[Function] = field(default_factory=list)
     overwrites: list[Overwrite] = field(default_factory=list)
@@ -82,92 +77,32 @@ class Seen:
 
 
 class WrongCount(Exception):
-    """Raised where the framework itself would be silent or obscure."""
+    """The error for a wrong number of gradients, where the framework would be silent or obscure."""
 
     def __init__(self, got: int, expected: int):
         super().__init__(f"it returns {got} gradient(s) for {expected} input(s)")
 
 
-class Adapter:
-    dtypes: ClassVar[tuple[str, ...]] = ("float32", "float64", "float16", "bfloat16")
-    # A part of one of the framework's error messages -> the code of the fault that it stands for.
-    symptoms: ClassVar[Mapping[str, str]] = {}
-    # Whether users' code can overwrite a tensor.
-    is_mutable = True
-    # Where seeding is slow, or cannot be undone, it is kept for a subject that proves random.
-    always_seeds = True
+class Job(NamedTuple):
+    """One forward of a subject, and usually a backward, that a `Checker` is asked to run."""
 
-    def is_tensor(self, value: object) -> bool:
-        raise NotImplementedError
+    forward: Forward
+    tensors: Sequence[Any]
+    # The positions of the tensors that are differentiated.
+    wanted: Sequence[int]
+    upstream: Upstream
+    seen: Seen
+    layers: Sequence[Any] = ()
+    has_backward: bool = True
 
-    def dtype(self, tensor: Any) -> str:
-        return str(np.dtype(tensor.dtype).name)
+    def forward_with(self, positions: Sequence[int], chosen: Sequence[Any]) -> list[Any]:
+        """The results with `chosen` at these positions, for a framework that differentiates functions."""
+        given = dict(zip(positions, chosen, strict=True))
+        return self.forward([given.get(position, tensor) for position, tensor in enumerate(self.tensors)])
 
-    def array(self, tensor: Any) -> Array:
-        """A copy, in any NumPy dtype that holds the values."""
-        return np.array(tensor)
-
-    def tensor(self, array: Array, dtype: str, like: Any = None) -> Any:
-        """A new tensor. It can stand in for `like`, which is an example, a result or a layer's state."""
-        raise NotImplementedError
-
-    def expanded(self, value: float, like: Any) -> Any:
-        """One value in the shape of `like`, with stride 0 if the framework has strides."""
-        return self.tensor(np.full(tuple(like.shape), value), self.dtype(like), like)
-
-    def requires_grad(self, tensor: Any) -> bool:
-        return False
-
-    def open(self, subject: Any) -> Opened:
-        return Opened(subject, subject)
-
-    def layers(self, value: object) -> list[Any]:
-        """`value` and the layers inside it, if it is a layer."""
-        return []
-
-    def state(self, layer: Any) -> list[Held]:
-        """The parameters and buffers of a layer and of those inside it."""
-        return []
-
-    def holding(self, layers: Sequence[Any], stand_ins: Mapping[int, Any]) -> AbstractContextManager[object]:
-        """The layers use `stand_ins`, by the id of what each replaces, and afterwards are as they were."""
-        return nullcontext()
-
-    def session(self) -> AbstractContextManager[object]:
-        """Sets the modes that checking needs, and afterwards restores them and the generator."""
-        return nullcontext()
-
-    def seed(self, seed: int) -> None:
-        """Seeds the framework's own generator."""
-
-    def run(
-        self,
-        forward: Forward,
-        tensors: Sequence[Any],
-        wanted: Sequence[int],
-        upstream: Upstream | None,
-        seen: Seen,
-    ) -> Sequence[Any]:
-        """Calls `forward` as training would. With `upstream`, gives a gradient or None for each wanted."""
-        raise NotImplementedError
-
-    def gradient(self, forward: Forward, tensors: Sequence[Any], position: int, upstream: Upstream) -> Any:
-        """From inside `run`, a gradient that can be differentiated again. Raises if that is refused."""
-        raise NotImplementedError
-
-    def declares_overwrite(self, opened: Opened, tensor: Any, results: Sequence[Any]) -> bool:
-        return False
-
-    def entry(self, frame: FrameType) -> Entry | None:
-        """What a frame that has just begun means, if it is the forward of an op that has a rule."""
-        return None
-
-    def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
-        """Methods of these layers that look like rules, and that the framework never calls."""
-        return []
-
-    def transforms(self) -> Mapping[str, Transform]:
-        return {}
+    def roots(self, results: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """Each float result, with its upstream gradient."""
+        return [pair for pair in zip(results, self.upstream(results), strict=True) if pair[1] is not None]
 
 
 def instance_of(subject: Any) -> Any:
@@ -200,29 +135,26 @@ def arguments_of(frame: FrameType) -> tuple[Any, ...]:
     return (*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ()))
 
 
-def methods_named_backward(layers: Iterable[Any]) -> list[Function]:
-    """A training framework's hook `backward(loss)` is no rule."""
-    methods = [getattr(type(layer), "backward", None) for layer in layers]
-    return [one for one in methods if inspect.isfunction(one) and "loss" not in without(one, 0).parameters]
+def isolate(
+    layers: Sequence[Any], built_in: frozenset[str], tables: Sequence[str], stand_ins: StandIns, undo: Undo
+) -> None:
+    """Gives each layer copies of its attributes, except those `built_in`, and then its old ones back.
 
-
-@contextmanager
-def borrowed(layers: Sequence[Any], own: frozenset[str], stand_ins: Mapping[int, Any]) -> Iterator[None]:
-    """Gives each layer copies of its attributes, but for the framework's `own`, and then its old ones back.
-
-    So a counter, a cache or a membrane potential is the same at the start of every call.
+    So a counter, a cache or a membrane potential is the same at the start of every call. `tables` names the
+    built-in dicts of parameters and buffers, which get the `stand_ins`.
     """
-    kept = [dict(vars(layer)) for layer in layers]
     memo = {**stand_ins, **{id(layer): layer for layer in layers}}
-    try:
-        for layer, attributes in zip(layers, kept, strict=True):
-            for name in attributes.keys() - own:
-                vars(layer)[name] = _copied(attributes[name], memo)
-        yield
-    finally:
-        for layer, attributes in zip(layers, kept, strict=True):
-            vars(layer).clear()
-            vars(layer).update(attributes)
+    for layer in layers:
+        attributes: dict[str, Any] = layer.__dict__
+        undo.callback(refill, attributes, dict(attributes))
+        for name in attributes.keys() - built_in:
+            attributes[name] = _copied(attributes[name], memo)
+        for name in tables:
+            # A scripted module has a view of its tensors, which cannot be copied.
+            if isinstance(table := attributes[name], dict):
+                table = attributes[name] = table.copy()
+            for key, old in list(table.items()):
+                undo.override(table, key, stand_ins.get(id(old), old))
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

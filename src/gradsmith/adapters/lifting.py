@@ -1,4 +1,4 @@
-"""What `gs.lift` and a framework's tracer hand to each other."""
+"""The records that `gs.lift` and a `Lifter` exchange."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,11 +12,11 @@ _ELEMENTWISE = "An op sees one element at a time. Do that part outside, and pass
 
 
 class Inexpressible(Exception):
-    """Something that the subject does, and an op cannot."""
+    """The error for an `action` of the subject, such as "sums over elements", that an op cannot take."""
 
-    def __init__(self, deed: str, fix: str | None = None, frame: FrameType | None = None):
-        super().__init__(deed)
-        self.deed = deed
+    def __init__(self, action: str, fix: str | None = None, frame: FrameType | None = None):
+        super().__init__(action)
+        self.action = action
         self.fix = fix or _ELEMENTWISE
         # Innermost first: each caller's module, file and line.
         self.stack: list[tuple[str, str, int]] = []
@@ -28,7 +28,7 @@ class Inexpressible(Exception):
 
 
 @dataclass
-class Path:
+class Branches:
     """One way through the subject's branches on its scalars."""
 
     # For each tensor that the subject is given.
@@ -53,7 +53,9 @@ class Path:
         return self.noise[-1]
 
 
-class Trace(NamedTuple):
+class BranchTrace(NamedTuple):
+    """The formulas of a subject's value and gradients along some of its branches."""
+
     value: Node
     # By position. A tensor that gets no gradient is absent.
     gradients: dict[int, Node]

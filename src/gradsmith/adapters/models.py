@@ -1,11 +1,18 @@
-"""What the tools for whole models need of every framework. Each folder's `models` fills in the rest."""
+"""The records and helpers that every framework's adapters share for reading and patching models."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
+from gradsmith.adapters.undo import Undo
+
+Array = NDArray[Any]
+# What `isinstance` takes.
+Types = type | tuple[type, ...]
+# The tensors to go backward from, each with its upstream gradient.
+Roots = list[tuple[Any, Array]]
 # (the real call, its arguments, its keyword arguments) -> what the caller gets
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -20,19 +27,19 @@ class Member(NamedTuple):
     persistent: bool = True
 
 
-@contextmanager
-def overridden(attributes: MutableMapping[str, Any], name: str, value: Any) -> Iterator[None]:
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(before)
+def members_in(
+    parameters: Mapping[str, Any], buffers: Mapping[str, Any], unsaved: set[str]
+) -> Iterator[Member]:
+    """The members of a module that keeps them in two tables. `unsaved` names its non-persistent buffers."""
+    for name, parameter in parameters.items():
+        if parameter is not None:
+            yield Member(name, parameter, True, bool(parameter.requires_grad))
+    for name, buffer in buffers.items():
+        if buffer is not None:
+            yield Member(name, buffer, False, False, name not in unsaved)
 
 
-@contextmanager
-def wrapped(module: Any, method: str, around: Around) -> Iterator[None]:
+def wrap(module: Any, method: str, around: Around, undo: Undo) -> None:
     """Sends one object's calls of a method through `around`."""
     real = getattr(module, method)
 
@@ -43,34 +50,4 @@ def wrapped(module: Any, method: str, around: Around) -> Iterator[None]:
 
     # As a method of the same name, it is bound anew in a deep copy, and a pickle holds the class's own.
     call.__name__ = method
-    with overridden(vars(module), method, MethodType(call, module)):
-        yield
-
-
-@contextmanager
-def preserved(objects: Iterable[Any]) -> Iterator[None]:
-    """Puts the objects' attributes back afterwards, and what their lists, dicts and sets held."""
-    saved: list[tuple[Any, Any]] = [(vars(one), dict(vars(one))) for one in objects]
-    saved += [
-        (value, copy.copy(value))
-        for _, attributes in saved
-        for value in attributes.values()
-        if isinstance(value, dict | list | set)
-    ]
-    try:
-        yield
-    finally:
-        for container, content in saved:
-            _refill(container, content)
-
-
-def _refill(container: Any, content: Any) -> None:
-    # Only what has changed, since some containers are frozen.
-    if _identities(container) == _identities(content):
-        return
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(content)
-
-
-def _identities(container: Any) -> list[int]:
-    return [id(item) for item in (*container, *(container.values() if isinstance(container, dict) else ()))]
+    undo.override(vars(module), method, MethodType(call, module))

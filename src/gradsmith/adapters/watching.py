@@ -1,4 +1,4 @@
-"""What `gs.watch` and each framework's `watching` say to each other."""
+"""The records that `gs.watch` and a `Watcher` exchange."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
@@ -7,9 +7,13 @@ from gradsmith.adapters.models import Around
 
 # The serial number that both frameworks give to the node of a leaf.
 LEAF = 2**64 - 1
+# Takes what is saved for backward, and gives what to call at each unpacking, which names the module.
+Packed = Callable[[Any], Callable[[], str]]
 
 
 class Listener(Protocol):
+    """The receiver of the start and the end of each module call."""
+
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
 
     def leave(self, name: str, result: Any) -> Any:
@@ -30,8 +34,8 @@ class Edge(NamedTuple):
     convert: Callable[[Any], Any] = unchanged
 
 
-class Base(NamedTuple):
-    """Where a view's gradient arrives instead, once the view has been modified in place."""
+class ViewBase(NamedTuple):
+    """The edge where a view's gradient arrives instead, once the view has been modified in place."""
 
     edge: Edge
     is_modified: Callable[[], bool]

@@ -27,12 +27,12 @@ def check(
     findings = Findings(ignore)
     with opening.Bench("`gs.check`") as bench:
         opened = bench.open(subject, examples, kwargs)
-        entries = conduct.check_calls(opened, findings)
+        rule_calls = conduct.check_calls(opened, findings)
         if conduct.check_example(opened, findings):
             probes = Probes(opened)
             reference = None if against is None else bench.open_beside(opened, against)
             conduct.check_backward(probes, findings)
-            gradients.check_first_order(probes, entries, bench, findings)
+            gradients.check_first_order(probes, rule_calls, bench, findings)
             gradients.note_if_unjudged(opened, findings)
             gradients.check_second_order(probes, findings)
             extremes.check_finite(probes, findings)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.tools.check.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.runs import EPSILON, Dy, Probe, Run, weights
+from gradsmith.tools.check.runs import EPSILON, Dy, Probe, ProbeRun, weights
 
 # Relative, and absolute for results of size 1.
 _TOLERANCES = {
@@ -46,9 +46,8 @@ def check_against(probes: Probes, reference: Reference, findings: Findings) -> N
             else "Compare the two formulas and their constants at this input."
         )
         where = forward_line(subject) if quantity is None else rule_line(subject)
-        findings.add(
-            "value-mismatch" if quantity is None else "grad-mismatch", where, message, fix, about=quantity
-        )
+        code = "value-mismatch" if quantity is None else "grad-mismatch"
+        findings.add(code, where, message, fix, about=quantity)
 
 
 def mismatches(probes: Probes, reference: Reference, both_ways: bool = False) -> list[Mismatch]:
@@ -60,16 +59,16 @@ def mismatches(probes: Probes, reference: Reference, both_ways: bool = False) ->
     if got != expected:
         return [Mismatch(None, False, f"The shapes of its results are {got}, and should be {expected}.")]
     found: dict[Quantity, Mismatch] = {}
-    comparison = _Comparison(probes, reference, both_ways)
-    for probe in comparison.probes():
+    comparer = _Comparer(probes, reference, both_ways)
+    for probe in comparer.probes():
         for dy in (np.ones, _minus_ones, weights) if probe.wide else (weights, _minus_weights):
-            for mismatch in comparison.at(probe, dy):
+            for mismatch in comparer.at(probe, dy):
                 if mismatch.quantity not in found or found[mismatch.quantity].is_edge > mismatch.is_edge:
                     found[mismatch.quantity] = mismatch
     return list(found.values())
 
 
-def run_beside(reference: Reference, probe: Probe, dy: Dy, seed: int = 0) -> Run | None:
+def run_beside(reference: Reference, probe: Probe, dy: Dy, seed: int = 0) -> ProbeRun | None:
     return reference.subject.attempt(_translated(reference, probe), dy, seed)
 
 
@@ -96,7 +95,7 @@ class _Pair(NamedTuple):
     chance: Array | float = 0.0
 
 
-class _Comparison:
+class _Comparer:
     def __init__(self, probes: Probes, reference: Reference, both_ways: bool):
         self._both_ways = both_ways
         self.subject, self.reference, self._probes = probes.subject, reference, probes
@@ -124,9 +123,11 @@ class _Comparison:
 
     def probes(self) -> Iterator[Probe]:
         """Ours, and the edges of the reference, which we may lack."""
-        own, wide = self._probes, self._probes.wide
+        ours, wide = self._probes, self._probes.wide
         found = (
-            [*own.sweeps, own.ordinary[0]] if self.is_random else [*own.all(), *own.steps, *own.broadcasts]
+            [*ours.sweeps, ours.ordinary[0]]
+            if self.is_random
+            else [*ours.all(), *ours.steps, *ours.broadcasts]
         )
         data, theirs = self.subject.data, self.reference.subject.data
         if wide is not None and data is not None and theirs is not None and not self.is_random:
@@ -138,9 +139,8 @@ class _Comparison:
             translated = _translated(self.reference, probe)
             for slot, source in enumerate(self.reference.sources):
                 if source is not None:
-                    arrays[source] = self.reference.subject.exact(translated, slot).reshape(
-                        arrays[source].shape
-                    )
+                    exact = self.reference.subject.exact(translated, slot)
+                    arrays[source] = exact.reshape(arrays[source].shape)
             yield probe._replace(arrays=tuple(arrays))
 
     def at(self, probe: Probe, dy: Dy) -> Iterator[Mismatch]:
@@ -194,10 +194,8 @@ class _Comparison:
         is_known = np.isfinite(pair.expected)
         largest = np.max(np.abs(pair.expected), where=is_known, initial=0)
         # A sum may cancel, and so is only as accurate as its largest terms.
-        is_one_each = (
-            self._probes.wide is not None
-            and pair.got.size >= self._probes.wide.arrays[self.subject.data or 0].size
-        )
+        wide = self._probes.wide
+        is_one_each = wide is not None and pair.got.size >= wide.arrays[self.subject.data or 0].size
         size = min(largest, 1) if is_one_each else 10 * largest
         tolerance = relative * np.abs(pair.expected) + absolute * size + pair.chance
         differs = is_known & ~(np.abs(pair.got - pair.expected) <= tolerance)
@@ -232,16 +230,12 @@ class _Comparison:
         index = simplest(failing, pair.expected if by is None else probe.arrays[by])
         at, what = shown(subject, probe, slot, index), "it" if slot is not None else f"element {index}"
         if quantity is not None:
-            at += (
-                f" and dy = {number(_at(dy, failing.size, index))}"
-                if slot in probe.wide
-                else " and a random dy"
-            )
+            at += f" and dy = {_at(dy, failing.size, index)}" if slot in probe.wide else " and a random dy"
             what = "it" if slot in probe.wide else f"that of {element(subject, probe, quantity, index)}"
         mean = " on average" * self.is_random
         got, expected = number(pair.got[index] + 0), number(pair.expected[index] + 0)
         return f"At {at}, {what} is {got}{mean}, and should be {expected}."
 
 
-def _at(dy: Dy, size: int, index: int) -> float:
-    return float(np.broadcast_to(dy(size) if callable(dy) else dy, size)[index])
+def _at(dy: Dy, size: int, index: int) -> str:
+    return number(np.broadcast_to(dy(size) if callable(dy) else dy, size)[index])

@@ -1,19 +1,18 @@
 """Faults that show without any mathematics: exceptions, writes in place, and rules that never run."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from gradsmith.adapters.checking import Overwrite, Seen
+from gradsmith.adapters.undo import Undo
 from gradsmith.tools.check import source
-from gradsmith.tools.check.entries import Entries, entries_of
 from gradsmith.tools.check.findings import Findings, located, number, shown, simplest
 from gradsmith.tools.check.guessing import symptom_of
 from gradsmith.tools.check.opening import name_of
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.runs import Dy, Failure, Probe, Run, weights
+from gradsmith.tools.check.rule_calls import RuleCalls, rule_calls_of
+from gradsmith.tools.check.runs import Dy, Failure, Probe, ProbeRun, weights
 from gradsmith.tools.check.subject import Subject
 
 _FIXES = {
@@ -28,7 +27,7 @@ _FIXES = {
 _SLIPS = (NameError, AttributeError, ImportError)
 
 
-def rule_line(subject: Subject, seen: Seen | None = None) -> source.Line | str:
+def rule_line(subject: Subject, seen: Seen | None = None) -> source.SourceLine | str:
     """Where the gradient comes from: the only rule that there is, or else the subject."""
     if seen is None:
         run = subject.attempt(subject.example, weights)
@@ -38,42 +37,40 @@ def rule_line(subject: Subject, seen: Seen | None = None) -> source.Line | str:
     return (lines.pop() if len(lines) == 1 else None) or forward_line(subject)
 
 
-def forward_line(subject: Subject) -> source.Line | str:
+def forward_line(subject: Subject) -> source.SourceLine | str:
     forward = subject.opened.forward
     return (None if _is_ours(forward) else source.returning(forward)) or subject.name
 
 
 def _is_ours(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(
-        ("gradsmith.frameworks", "gradsmith.runtime", "gradsmith_generated")
-    )
+    module = str(getattr(function, "__module__", ""))
+    return module.startswith(("gradsmith.frameworks", "gradsmith.runtime", "gradsmith_generated"))
 
 
-def check_calls(subject: Subject, findings: Findings) -> Entries:
-    entries = entries_of(subject)
-    for entry, line in entries:
-        name = name_of(entry.op)
+def check_calls(subject: Subject, findings: Findings) -> RuleCalls:
+    rule_calls = rule_calls_of(subject)
+    for call, line in rule_calls:
+        name = name_of(call.op)
         # An instance does no harm in itself: `Function().apply(x)` works.
-        if entry.fault == "missing-apply" and not any(
-            other.op is entry.op and not other.fault for other, _ in entries
+        if call.fault == "missing-apply" and not any(
+            other.op is call.op and not other.fault for other, _ in rule_calls
         ):
             message = f"`{name}(...)` makes an instance of the Function, and runs nothing."
             findings.add("missing-apply", line or subject.name, message, f"Write `{name}.apply(...)`.")
-        elif entry.fault == "bypassed-rule":
+        elif call.fault == "bypassed-rule":
             message = (
                 f"The forward method of `{name}` is called directly, so the framework differentiates it and "
                 f"never runs its rule."
             )
-            is_torch = subject.framework == "torch"
-            fix = f"Call `{name}.apply(...)`." if is_torch else "Call the object itself, as in `op(x)`."
+            fix = subject.adapter.direct_call_fix.format(name=name)
             findings.add("bypassed-rule", line or subject.name, message, fix, about=name)
     for method in subject.adapter.idle_rules(subject.layers):
         message = (
             f"`{method.__qualname__}` is never called: {subject.framework} does not look for it on a layer."
         )
-        fix = "Name it `bprop`." if subject.framework == "mindspore" else "Move it into an autograd Function."
+        fix = subject.adapter.idle_rule_fix
         findings.add("bypassed-rule", source.definition(method) or subject.name, message, fix, about=method)
-    return entries
+    return rule_calls
 
 
 def check_example(subject: Subject, findings: Findings) -> bool:
@@ -118,36 +115,29 @@ def check_transforms(subject: Subject, findings: Findings) -> None:
     count = sum(not slot.is_state for slot in subject.slots)
     for name, transform in subject.adapter.transforms().items():
         try:
-            with subject.holding(subject.example) as tensors, _no_logs():
+            with Undo() as undo:
+                undo.callback(logging.disable, logging.root.manager.disable)
+                logging.disable()
+                tensors = subject.tensors(subject.example, undo)
                 transform(subject.call, tensors[:count], [slot.wanted for slot in subject.slots[:count]])
         except Exception as error:
-            message = f"It fails under `{name}`: {Failure(error, Run()).summary}"
+            message = f"It fails under `{name}`: {Failure(error, ProbeRun()).summary}"
             fix = "Nothing, unless you need that. An op written with `gs.op` works there."
             findings.add("unsupported", forward_line(subject), message, fix, about=name)
-
-
-@contextmanager
-def _no_logs() -> Iterator[None]:
-    level = logging.root.manager.disable
-    logging.disable()
-    try:
-        yield
-    finally:
-        logging.disable(level)
 
 
 def _opposite(size: int) -> np.ndarray:
     return -2.5 * weights(size)
 
 
-def _audited(subject: Subject, probe: Probe, dy: Dy, findings: Findings) -> Run | None:
+def _audited(subject: Subject, probe: Probe, dy: Dy, findings: Findings) -> ProbeRun | None:
     outcome = subject.outcome(probe, dy)
     _report_outcome(subject, probe, outcome, findings)
-    return outcome if isinstance(outcome, Run) else None
+    return outcome if isinstance(outcome, ProbeRun) else None
 
 
-def _report_outcome(subject: Subject, probe: Probe, outcome: Run | Failure, findings: Findings) -> None:
-    _report_seen(subject, probe, outcome if isinstance(outcome, Run) else outcome.run, findings)
+def _report_outcome(subject: Subject, probe: Probe, outcome: ProbeRun | Failure, findings: Findings) -> None:
+    _report_seen(subject, probe, outcome if isinstance(outcome, ProbeRun) else outcome.run, findings)
     if isinstance(outcome, Failure) and outcome.in_backward:
         # Outside the domain, backward may raise where forward only gives NaN.
         is_ordinary = not subject.takes_spikes or np.isin(probe.arrays[subject.data or 0], (0, 1)).all()
@@ -190,7 +180,7 @@ def _check_stride_0(subject: Subject, probe: Probe, findings: Findings) -> None:
             findings.add("wrong-grad", rule_line(subject), message, "Use `dy.contiguous()`.", about=slot)
 
 
-def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[Run], findings: Findings) -> None:
+def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[ProbeRun], findings: Findings) -> None:
     fix = "Multiply by the upstream gradient."
     if subject.framework == "mindspore":
         fix += " In `bprop` that is `dout`, the last argument: `out` is the result."
@@ -216,7 +206,7 @@ def _report_failure(subject: Subject, probe: Probe, failure: Failure, findings: 
     findings.add(code, source.raising(failure.error) or fallback, message, _FIXES[code])
 
 
-def _report_seen(subject: Subject, probe: Probe, run: Run, findings: Findings) -> None:
+def _report_seen(subject: Subject, probe: Probe, run: ProbeRun, findings: Findings) -> None:
     for overwrite in run.seen.overwrites:
         _report_overwrite(subject, probe, overwrite, findings)
     for rule, got, expected in run.seen.unreduced:
@@ -237,12 +227,10 @@ def _report_overwrite(subject: Subject, probe: Probe, overwrite: Overwrite, find
     code = "mutates-grad" if what == "dy" else "mutates-input"
     if findings.has(code):
         return
-    changed = (
-        (before != after) & ~(np.isnan(before) & np.isnan(after)) if before.shape == after.shape else None
-    )
     change = f"its shape {before.shape} becomes {after.shape}"
     at = shown(subject, probe)
-    if changed is not None:
+    if before.shape == after.shape:
+        changed = (before != after) & ~(np.isnan(before) & np.isnan(after))
         lines_up = subject.data is not None and probe.arrays[subject.data].shape == before.shape
         index = simplest(changed, probe.arrays[subject.data or 0] if lines_up else before.astype(float))
         at = shown(subject, probe, subject.data if lines_up else None, index)

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import comparing, lines, source
 from gradsmith.tools.check.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes
-from gradsmith.tools.check.runs import Failure, Probe, Run, weights
+from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
 
 # A steeper slope may overflow on its way, in sound code.
 _STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
-# Where each element takes calls of its own.
+# Where each element takes calls of its given.
 _EXAMINED = 3
 
 
@@ -26,12 +26,12 @@ def check_finite(probes: Probes, findings: Findings) -> None:
                 _examine(probes, probe, run, slot, findings)
 
 
-def _in_every_dtype(probes: Probes) -> Iterator[tuple[Probe, Run]]:
+def _in_every_dtype(probes: Probes) -> Iterator[tuple[Probe, ProbeRun]]:
     subject, data = probes.subject, probes.subject.data
-    own = subject.slots[subject.wanted[0] if data is None else data].dtype
-    if own != "float16":
+    given = subject.slots[subject.wanted[0] if data is None else data].dtype
+    if given != "float16":
         yield from probes.runs
-    for dtype in (dtype for dtype in subject.adapter.dtypes if dtype != own or dtype == "float16"):
+    for dtype in (dtype for dtype in subject.adapter.dtypes if dtype != given or dtype == "float16"):
         for probe, _ in probes.runs:
             if dtype == "float16" and data is not None:
                 values = probe.arrays[data]
@@ -41,7 +41,7 @@ def _in_every_dtype(probes: Probes) -> Iterator[tuple[Probe, Run]]:
                 yield probe, run
 
 
-def _examine(probes: Probes, probe: Probe, run: Run, slot: int, findings: Findings) -> None:
+def _examine(probes: Probes, probe: Probe, run: ProbeRun, slot: int, findings: Findings) -> None:
     subject, gradient = probes.subject, run.gradients[slot].ravel()
     suspects = ~np.isfinite(gradient)
     if slot in probe.wide:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.errors import GradsmithError
-from gradsmith.tools.check.runs import Place, Probe
-from gradsmith.tools.check.source import Line
-from gradsmith.tools.check.subject import Subject
+from gradsmith.tools.check.runs import Probe
+from gradsmith.tools.check.source import SourceLine
+from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.report import SEVERITIES, Finding, Report, Severity
 from gradsmith.tools.report.layout import Table
 
@@ -55,7 +55,7 @@ class Findings:
     def add(
         self,
         code: str,
-        where: Line | str,
+        where: SourceLine | str,
         message: str,
         fix: str,
         *,
@@ -63,7 +63,7 @@ class Findings:
         severity: Severity | None = None,
     ) -> None:
         """Keeps the first finding of each code `about` each thing."""
-        if isinstance(where, Line) and where.text:
+        if isinstance(where, SourceLine) and where.text:
             message = f"{message}\nLine {where.number}: {where.text}"
         self.found.setdefault((code, about), Finding(code, severity or CODES[code], str(where), message, fix))
 
@@ -72,7 +72,7 @@ class Findings:
 
 
 class CheckReport(Report):
-    """What `gs.check` found, and what it ran the subject on."""
+    """The report of what `gs.check` found, and what it ran the subject on."""
 
     def __init__(self, subject: Subject, findings: Findings):
         kept = [finding for finding in findings.found.values() if finding.code not in findings.ignored]
@@ -123,24 +123,24 @@ def digits(values: Array) -> Array:
 def simplest(failing: Array, values: Array) -> int:
     """The flat index of the failing element that is easiest to read: few digits, and near 1 or 0."""
     (indices,) = np.nonzero(failing.ravel())
-    own = values.ravel()[indices]
-    distance = np.abs(np.log10(np.abs(np.where(own == 0, 1, own))))
-    return int(indices[np.argmin(digits(own) + distance + 0.01 * np.signbit(own))])
+    failed = values.ravel()[indices]
+    distance = np.abs(np.log10(np.abs(np.where(failed == 0, 1, failed))))
+    return int(indices[np.argmin(digits(failed) + distance + 0.01 * np.signbit(failed))])
 
 
 def shown(subject: Subject, probe: Probe, slot: int | None = None, index: int = 0) -> str:
     """The input that fails. For an elementwise op, that is only the elements at the flat `index`."""
     is_one_case = slot in probe.wide
     parts = []
-    for position, own in enumerate(subject.slots):
+    for position, given in enumerate(subject.slots):
         values = subject.exact(probe, position)
         if is_one_case and position in probe.wide:
-            parts.append(f"{own.name} = {number(values.flat[index])}")
+            parts.append(f"{given.name} = {number(values.flat[index])}")
         elif position == slot and values.size > _SHOWN_IN_FULL:
             where = ", ".join(map(str, np.unravel_index(index, values.shape)))
-            parts.append(f"{own.name}[{where}] = {number(values.flat[index])} of shape {values.shape}")
-        elif position == slot or not own.is_state or (values.size == 1 and len(subject.slots) < 6):
-            parts.append(f"{own.name} {_in_full(values)}")
+            parts.append(f"{given.name}[{where}] = {number(values.flat[index])} of shape {values.shape}")
+        elif position == slot or not given.is_state or (values.size == 1 and len(subject.slots) < 6):
+            parts.append(f"{given.name} {_in_full(values)}")
     parts += [f"{name} = {text}" for name, text in _plain_arguments(subject).items()]
     return ", ".join(parts) + (f" in {probe.dtype}" if probe.dtype in ("float16", "bfloat16") else "")
 
@@ -173,5 +173,5 @@ def _plain_arguments(subject: Subject) -> dict[str, str]:
     return {
         name: repr(value) if value is None or isinstance(value, int | float | str) else type(value).__name__
         for name, value in named.items()
-        if not isinstance(value, Place | list | tuple | dict)
+        if not isinstance(value, SlotRef | list | tuple | dict)
     }

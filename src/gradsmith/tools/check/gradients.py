@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.check import lines
 from gradsmith.tools.check.conduct import rule_line
-from gradsmith.tools.check.entries import Entries
 from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.lines import Lines
 from gradsmith.tools.check.opening import Bench, name_of
 from gradsmith.tools.check.probes import BROADCAST, Probes, intervals_around
+from gradsmith.tools.check.rule_calls import RuleCalls
 from gradsmith.tools.check.runs import EPSILON, Failure, Probe, weights
 from gradsmith.tools.check.subject import Subject
 
@@ -36,15 +36,15 @@ class Difference(NamedTuple):
     got: float
 
 
-class Verdict(NamedTuple):
-    """About the gradient of one slot."""
+class GradientVerdict(NamedTuple):
+    """The outcome of judging the gradient of one slot."""
 
     compared: int = 0
     wrong: Difference | None = None
     on_flat: Difference | None = None
 
 
-def check_first_order(probes: Probes, entries: Entries, bench: Bench, findings: Findings) -> None:
+def check_first_order(probes: Probes, rule_calls: RuleCalls, bench: Bench, findings: Findings) -> None:
     subject = probes.subject
     runs = probes.runs
     moving = {slot for _, run in runs for slot, one in run.gradients.items() if np.nan_to_num(one).any()}
@@ -74,7 +74,7 @@ def check_first_order(probes: Probes, entries: Entries, bench: Bench, findings: 
             _report_surrogate(
                 subject, slot, verdict.wrong, "along an input on which the value jumps", findings
             )
-        elif part := (_surrogate_part(subject, entries, bench) if part is None else part):
+        elif part := (_surrogate_part(subject, rule_calls, bench) if part is None else part):
             _report_surrogate(subject, slot, verdict.wrong, f"through the surrogate of `{part}`", findings)
         else:
             _report_wrong(subject, slot, verdict.wrong, findings)
@@ -110,11 +110,13 @@ def check_second_order(probes: Probes, findings: Findings) -> None:
             return
 
 
-def _judge(probes: Probes, slot: int, subject: Subject | None = None) -> Verdict:
-    verdict = Verdict()
+def _judge(probes: Probes, slot: int, subject: Subject | None = None) -> GradientVerdict:
+    verdict = GradientVerdict()
     for along in _lines(probes, slot, subject or probes.subject):
         latest = _judge_wide(along) if along.is_wide else _judge_narrow(along)
-        verdict = Verdict(verdict.compared + latest.compared, latest.wrong, verdict.on_flat or latest.on_flat)
+        verdict = GradientVerdict(
+            verdict.compared + latest.compared, latest.wrong, verdict.on_flat or latest.on_flat
+        )
         if verdict.wrong is not None:
             break
     return verdict
@@ -126,12 +128,8 @@ def _lines(probes: Probes, slot: int, subject: Subject) -> Iterator[Lines]:
     if subject.gradient_of is None:
         chosen = [*chosen, *(one for one in probes.broadcasts if one.arrays[slot].shape != BROADCAST)]
     # A large subject is slow, so it gets fewer points.
-    budget = (
-        _SCREENED
-        / len(subject.wanted)
-        / len(chosen)
-        * min(1, 1e5 / sum(a.size for a in subject.example.arrays))
-    )
+    elements_in_all = sum(array.size for array in subject.example.arrays)
+    budget = _SCREENED / len(subject.wanted) / len(chosen) * min(1, 1e5 / elements_in_all)
     for count, probe in enumerate(chosen if probes.precise else ()):
         size = probe.arrays[slot].size
         most = size if slot in probe.wide else _EXAMINED if is_wide else max(3, int(budget))
@@ -143,7 +141,7 @@ def _lines(probes: Probes, slot: int, subject: Subject) -> Iterator[Lines]:
             continue
 
 
-def _judge_wide(along: Lines) -> Verdict:
+def _judge_wide(along: Lines) -> GradientVerdict:
     gradients = [along.gradient(along.start, factor) for factor in _FACTORS]
     slopes = lines.slopes(along)
     best, is_flat = slopes.best, slopes.flat_for > 0
@@ -156,7 +154,7 @@ def _judge_wide(along: Lines) -> Verdict:
     # Close to zero, a rule may rightly differ by the epsilon that guards a division.
     size = np.abs(along.start)
     is_judged = ~is_flat & ~np.isnan(best) & ((size == 0) | (size >= 0.01 * min(np.median(size), 1)))
-    verdict = Verdict(int(np.sum(is_flat | ~np.isnan(best))))
+    verdict = GradientVerdict(int(np.sum(is_flat | ~np.isnan(best))))
     for factor, gradient in zip(_FACTORS, gradients, strict=True):
         unit = gradient / factor
         agrees = (is_usable & (np.abs(unit - slopes.slope) <= tolerance)).any(0) | ~np.isfinite(unit)
@@ -183,14 +181,14 @@ def _judge_wide(along: Lines) -> Verdict:
     return verdict
 
 
-def _judge_narrow(along: Lines) -> Verdict:
+def _judge_narrow(along: Lines) -> GradientVerdict:
     """Screens with one cheap estimate, and examines the worst."""
     rough = along.rough_slope()
     units = np.array([along.gradient(along.start, factor) / factor for factor in _FACTORS])
     excess = np.nan_to_num(np.abs(units - rough).max(0) - _RELATIVE_TOLERANCE * np.abs(rough), posinf=0)
     order = [index for index in np.argsort(-excess, kind="stable") if excess[index] > 0]
     suspects = [*[i for i in order if rough[i]][:_EXAMINED], *[i for i in order if not rough[i]][:1]]
-    verdict = Verdict(int(np.isfinite(rough).sum()) - len(order))
+    verdict = GradientVerdict(int(np.isfinite(rough).sum()) - len(order))
     if not suspects:
         return verdict
     subject, probe, slot, elements = along.subject, along.probe, along.slot, along.elements[suspects]
@@ -243,28 +241,26 @@ def _jumps(probes: Probes, slot: int, wrong: Difference) -> bool:
 def _matters(probes: Probes, slot: int) -> bool:
     subject = probes.subject
     for probe in (*probes.sweeps, *probes.ordinary):
-        before, after = (
-            subject.attempt(probe),
-            subject.attempt(probe.replacing(slot, 1.3 * probe.arrays[slot] + 0.1)),
-        )
+        moved = probe.replacing(slot, 1.3 * probe.arrays[slot] + 0.1)
+        before, after = subject.attempt(probe), subject.attempt(moved)
         if before and after and not np.array_equal(before.values, after.values, equal_nan=True):
             return True
     return False
 
 
-def _surrogate_part(subject: Subject, entries: Entries, bench: Bench) -> str:
+def _surrogate_part(subject: Subject, rule_calls: RuleCalls, bench: Bench) -> str:
     """The name of an op inside the subject that has a surrogate, if no op inside it is wrong.
 
     Later layers mix its flat results with others, so that finite differences of the whole cannot tell.
     """
-    parts = {name_of(entry.op): entry for entry, _ in entries if not entry.fault}
+    parts = {name_of(call.op): call for call, _ in rule_calls if not call.fault}
     found = ""
-    for name, entry in list(parts.items())[:_MOST_PARTS]:
+    for name, call in list(parts.items())[:_MOST_PARTS]:
         if name == subject.name:
             continue
         findings = Findings(())
         try:
-            part = bench.open(entry.op, entry.args, entry.kwargs)
+            part = bench.open(call.op, call.args, call.kwargs)
         except GradsmithError:
             continue
         if part.attempt(part.example, weights):

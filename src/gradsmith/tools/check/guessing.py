@@ -12,8 +12,8 @@ import numpy as np
 from gradsmith.adapters.checking import WrongCount
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import Op
-from gradsmith.tools.check.entries import entries_of
-from gradsmith.tools.check.runs import Failure, Run, weights
+from gradsmith.tools.check.rule_calls import rule_calls_of
+from gradsmith.tools.check.runs import Failure, ProbeRun, weights
 from gradsmith.tools.check.subject import Subject
 
 Shape = tuple[int, ...]
@@ -39,7 +39,7 @@ _ABOUT_SHAPES = re.compile(r"shape|dim|size|rank|ax[ei]s|ind(ex|ices)|unpack|typ
 
 class Attempt(NamedTuple):
     subject: Subject
-    run: Run
+    run: ProbeRun
     failure: Failure | None = None
 
 
@@ -90,10 +90,7 @@ def guess(signature: inspect.Signature, kwargs: Mapping[str, Any], build: Build)
                         kinds, latest = (as_number, other) if merit(other) == _PERFECT else (kinds, latest)
             return latest
         best = max(best, latest, key=merit)
-        if best.failure is not None and symptom_of(best.subject, best.failure) in (
-            "grad-count",
-            "missing-apply",
-        ):
+        if best.failure and symptom_of(best.subject, best.failure) in ("grad-count", "missing-apply"):
             break
     return best
 
@@ -107,7 +104,7 @@ def blame_the_guess(attempt: Attempt) -> None:
     about_kinds = has_several and isinstance(failure.error, TypeError | AttributeError)
     if failure.in_backward:
         is_unfair = about_kinds and "callable" in failure.summary
-    elif any(entry.fault for entry, _ in entries_of(subject)):
+    elif any(call.fault for call, _ in rule_calls_of(subject)):
         is_unfair = False
     else:
         is_unfair = has_several or bool(_ABOUT_SHAPES.search(str(failure.error)))
@@ -163,7 +160,7 @@ def _choices(parameters: Sequence[inspect.Parameter]) -> Iterator[tuple[str, ...
     """Tensors of the data's shape come first, and the remaining parameters are all of one other kind."""
     allowed = [_kinds(parameter) for parameter in parameters]
     found = [
-        tuple(kind if place >= cut and kind in own else own[0] for place, own in enumerate(allowed))
+        tuple(kind if place >= cut and kind in kinds else kinds[0] for place, kinds in enumerate(allowed))
         for cut in range(max(len(allowed), 1), 0, -1)
         for kind in (*_TENSORS, *_NUMBERS)
     ]
@@ -194,12 +191,5 @@ def _value(name: str, place: int, kind: str, shape: Shape, domain: tuple[float, 
 
 
 def _range(name: str, domain: tuple[float, float]) -> tuple[float, float]:
-    for pattern, limits in (
-        (_LOW, (-3, -1)),
-        (_HIGH, (2, 4)),
-        (_FRACTION, (0.1, 0.4)),
-        (_POSITIVE, (0.3, 1.5)),
-    ):
-        if pattern.search(name):
-            return limits
-    return domain
+    ranges = {_LOW: (-3, -1), _HIGH: (2, 4), _FRACTION: (0.1, 0.4), _POSITIVE: (0.3, 1.5)}
+    return next((limits for pattern, limits in ranges.items() if pattern.search(name)), domain)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.tools.check.runs import EPSILON, Probe, rounded, weights
 from gradsmith.tools.check.subject import Subject
 
@@ -59,11 +59,9 @@ class Lines:
         """With all the elements moved at once."""
         probe = self.moved(points)
         run = self.subject.attempt(probe, factor * self.dy)
-        return (
-            np.full(points.size, np.nan)
-            if run is None
-            else run.gradient(probe, self.slot).ravel()[self.elements]
-        )
+        if run is None:
+            return np.full(points.size, np.nan)
+        return run.gradient(probe, self.slot).ravel()[self.elements]
 
     def _change(self, element: int, point: float) -> float:
         array = self._array.copy()

@@ -1,4 +1,4 @@
-"""Makes a `Subject` of what the user gave: finds its framework, its tensors and the layers that it uses."""
+"""The code that makes a `Subject` of what the user gave: its framework, its tensors and its layers."""
 
 import functools
 import inspect
@@ -7,43 +7,45 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Adapter, Opened
+from gradsmith.adapters import CHECKER, Checker
+from gradsmith.adapters.checking import Opened
+from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.language import kinds
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.runtime import dispatch
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check import guessing
-from gradsmith.tools.check.runs import Failure, Place, Slot, weights
-from gradsmith.tools.check.subject import Subject, argument_names, signature_of
+from gradsmith.tools.check.runs import Failure, weights
+from gradsmith.tools.check.subject import SlotRef, Subject, TensorSlot, argument_names, signature_of
+from gradsmith.tools.model.tree import Tree
 
-# Those with a tape of their own. Keras runs on one of them.
-_FRAMEWORKS = [name for name in dict.fromkeys(kinds.FRAMEWORKS.values()) if name not in ("numpy", "keras")]
+# Those that users' code may be written for. NumPy has no tape, and runs only gradsmith's ops.
+_FRAMEWORKS = [name for name in CHECKER.frameworks() if name != "numpy"]
 # How many calls deep a plain function is searched for its framework and its layers.
 _DEPTH = 3
 
 
 class Reference(NamedTuple):
-    """What a subject is compared with."""
+    """The op that a subject is compared with."""
 
     subject: Subject
     # For each of its slots, the slot of the other subject that it reads, or None for its own state.
     sources: tuple[int | None, ...]
 
 
-class Bench(ExitStack):
-    """While it is open, subjects run quietly. Afterwards every generator and mode is as it was."""
+class Bench(Undo):
+    """The context in which subjects are opened, and run quietly. It restores every generator and mode."""
 
-    def __init__(self, user: str):
+    def __init__(self, tool: str):
         super().__init__()
-        self._user = user
-        self._adapters: dict[str, Adapter] = {}
+        self._tool = tool
+        self._adapters: dict[str, Checker] = {}
 
     def __enter__(self) -> "Bench":
         self.callback(random.setstate, random.getstate())
@@ -107,32 +109,32 @@ class Bench(ExitStack):
         kwargs = dict(subject.kwargs)
         for name in further:
             if name in state and name not in kwargs:
-                kwargs[name] = Place(len(sources))
+                kwargs[name] = SlotRef(len(sources))
                 sources.append(state[name])
         slots = [subject.slots[source]._replace(is_state=False) for source in sources]
         if framework != subject.framework:
             slots = [slot._replace(like=None) for slot in slots]
-        layers, own = _state(adapter, [opened.call])
+        layers, its_state = _state(framework, adapter, [opened.call])
         other = Subject(
-            name_of(given), framework, adapter, opened, subject.args, kwargs, (*slots, *own), layers
+            name_of(given), framework, adapter, opened, subject.args, kwargs, (*slots, *its_state), layers
         )
         if any(slot.is_float and slot.dtype not in adapter.dtypes for slot in slots):
             narrowed = [slot._replace(dtype="float32") if slot.is_float else slot for slot in other.slots]
             other = replace(other, slots=tuple(narrowed))
-        return Reference(other, (*sources, *[None] * len(own)))
+        return Reference(other, (*sources, *[None] * len(its_state)))
 
     def _check_callable(self, given: object, role: str) -> None:
         if not callable(given):
             raise GradsmithError(
-                f"{self._user} got a `{type(given).__name__}` as {role}, which cannot be called.\n"
+                f"{self._tool} got a `{type(given).__name__}` as {role}, which cannot be called.\n"
                 f"Pass a Function class, a layer, a function or a gradsmith op."
             )
 
     def _frameworks(self, given: object, values: Sequence[Any]) -> list[str]:
         """The frameworks to try, in order."""
         of_tensors = {_framework_of(one) for one in _leaves(values) if hasattr(one, "shape")} - {None}
-        own = None if _is_function(given) else _framework_of(given)
-        if len(named := sorted(filter(None, {*of_tensors, own}))) > 1:
+        of_subject = None if _is_function(given) else _framework_of(given)
+        if len(named := sorted(filter(None, {*of_tensors, of_subject}))) > 1:
             raise GradsmithError(
                 f"`{name_of(given)}` and its examples mix {' and '.join(named)}.\n"
                 f"Give examples of its own framework, or NumPy arrays."
@@ -140,15 +142,16 @@ class Bench(ExitStack):
         found = named or (["numpy"] if isinstance(given, Op) else _frameworks_used_by(given) or _imported())
         if not found:
             raise GradsmithError(
-                f"{self._user} cannot tell which framework `{name_of(given)}` is written for.\n"
+                f"{self._tool} cannot tell which framework `{name_of(given)}` is written for.\n"
                 f"Pass example tensors, or import the framework at the top of its file."
             )
         return found
 
-    def adapter(self, framework: str) -> Adapter:
+    def adapter(self, framework: str) -> Checker:
         if framework not in self._adapters:
-            self._adapters[framework] = dispatch.load(framework, "tools.checking").Adapter()
-            self.enter_context(self._adapters[framework].session())
+            self._adapters[framework] = CHECKER.of(framework)
+            self._adapters[framework].keep_generator(self)
+            self._adapters[framework].set_modes(self)
         return self._adapters[framework]
 
     def _opened(self, given: object, framework: str) -> Opened:
@@ -167,15 +170,13 @@ class Bench(ExitStack):
         self, given: object, framework: str, opened: Opened, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Subject:
         adapter, name = self.adapter(framework), name_of(given)
-        slots: list[Slot] = []
+        slots: list[TensorSlot] = []
         names = argument_names(signature_of(opened), len(args))
-        placed = tuple(
-            _placed(value, label, adapter, slots) for value, label in zip(args, names, strict=True)
-        )
+        placed = tuple(_placed(one, label, adapter, slots) for one, label in zip(args, names, strict=True))
         by_name = {label: _placed(value, label, adapter, slots) for label, value in kwargs.items()}
         if not any(slot.wanted for slot in slots):
             slots = [slot._replace(wanted=slot.is_float) for slot in slots]
-        layers, state = _state(adapter, [opened.call, *_leaves([placed, by_name])])
+        layers, state = _state(framework, adapter, [opened.call, *_leaves([placed, by_name])])
         if not any(slot.wanted for slot in (*slots, *state)):
             raise GradsmithError(
                 f"`{name}` is given no float tensor, so it has no gradient to look at.\n"
@@ -206,8 +207,8 @@ def _check_arguments(given: object, signature: inspect.Signature, args: Sequence
         ) from None
 
 
-def _placed(value: Any, name: str, adapter: Adapter, slots: list[Slot]) -> Any:
-    """`value` with a `Place` for each tensor in it, whose slots are added to `slots`."""
+def _placed(value: Any, name: str, adapter: Checker, slots: list[TensorSlot]) -> Any:
+    """`value` with a `SlotRef` for each tensor in it, whose slots are added to `slots`."""
     if type(value) is dict:
         return {key: _placed(item, f"{name}[{key!r}]", adapter, slots) for key, item in value.items()}
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
@@ -217,31 +218,36 @@ def _placed(value: Any, name: str, adapter: Adapter, slots: list[Slot]) -> Any:
         is_too_wide = value.dtype == np.float64 and "float64" not in adapter.dtypes
         slots.append(_slot(name, "float32" if is_too_wide else value.dtype.name, value, False))
     elif adapter.is_tensor(value):
-        slot = _slot(name, adapter.dtype(value), adapter.array(value), adapter.requires_grad(value))
+        slot = _slot(name, adapter.dtype_of(value), adapter.array(value), adapter.requires_grad(value))
         slots.append(slot._replace(like=value))
     else:
         return value
-    return Place(len(slots) - 1)
+    return SlotRef(len(slots) - 1)
 
 
-def _slot(name: str, dtype: str, array: Any, wanted: bool) -> Slot:
+def _slot(name: str, dtype: str, array: Any, wanted: bool) -> TensorSlot:
     if "complex" in dtype:
         raise GradsmithError(f"`{name}` is complex, and only real ops can be probed.\nPass real tensors.")
     is_float = dtype in FLOAT_DTYPES
-    return Slot(name, dtype, np.array(array, np.float64 if is_float else None), wanted and is_float)
+    return TensorSlot(name, dtype, np.array(array, np.float64 if is_float else None), wanted and is_float)
 
 
-def _state(adapter: Adapter, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[Slot]]:
+def _state(
+    framework: str, adapter: Checker, values: Sequence[Any]
+) -> tuple[tuple[Any, ...], list[TensorSlot]]:
     """The layers that these values are or refer to, and their parameters and buffers."""
-    roots = [one for value in values for one in _reachable(value) if adapter.layers(one)]
-    layers = {id(layer): layer for root in roots for layer in adapter.layers(root)}
-    slots: dict[int, Slot] = {}
-    for root in roots:
-        for name, tensor, is_learned in adapter.state(root):
-            if id(tensor) not in slots:
+    roots = [one for value in values for one in _reachable(value) if adapter.is_module(one)]
+    trees = [Tree(root, framework, adapter) for root in roots]
+    layers = {id(layer): layer for tree in trees for layer in tree.modules.values()}
+    slots: dict[int, TensorSlot] = {}
+    for tree in trees:
+        for (name, *_), member in sorted(tree.members(), key=lambda pair: not pair[1].is_parameter):
+            tensor = adapter.data_of(member, f"`{name}` of `{type(tree.model).__name__}`")
+            if tensor is not None and id(tensor) not in slots:
                 is_taken = any(slot.name == name for slot in slots.values())
                 label = f"{name}_{len(slots)}" if is_taken else name
-                slot = _slot(label, adapter.dtype(tensor), adapter.array(tensor), is_learned)
+                is_learned = member.trainable if member.is_parameter else adapter.requires_grad(tensor)
+                slot = _slot(label, adapter.dtype_of(tensor), adapter.array(tensor), is_learned)
                 slots[id(tensor)] = slot._replace(like=tensor, is_state=True)
     return tuple(layers.values()), list(slots.values())
 

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array
+from gradsmith.adapters.models import Array
 from gradsmith.tools.check import guessing, lines
-from gradsmith.tools.check.runs import Failure, Probe, Run, same, weights
+from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, same, weights
 from gradsmith.tools.check.subject import Subject
 
 # An elementwise subject gets this many cases in each call. One size means that JAX compiles once.
@@ -40,9 +40,8 @@ HALF_RANGE = (1e-3, 100.0)
 class Probes:
     def __init__(self, subject: Subject):
         self.subject = subject
-        self._data = (
-            subject.data if subject.data is not None and subject.example.arrays[subject.data].size else None
-        )
+        is_empty = subject.data is None or not subject.example.arrays[subject.data].size
+        self._data = None if is_empty else subject.data
 
     @cached_property
     def is_random(self) -> bool:
@@ -99,11 +98,11 @@ class Probes:
         """Wide probes with round, random and tied values."""
         if self.wide is None or self._data is None:
             return []
-        generator, own = np.random.default_rng(2), self.wide.arrays[self._data].ravel()
+        generator, example = np.random.default_rng(2), self.wide.arrays[self._data].ravel()
         spread = _both_signs(np.geomspace(0.01, 1000, 60) * generator.uniform(1, 1.2, 60))
         drawn = [generator.normal(0, scale, 200).round(3) for scale in (1, 3)]
-        around = own[:100] * generator.normal(0, 2, 100)
-        values = np.concatenate([_ROUND, _ROUND, spread, *drawn, own[:100], around])
+        around = example[:100] * generator.normal(0, 2, 100)
+        values = np.concatenate([_ROUND, _ROUND, spread, *drawn, example[:100], around])
         probes = [self._filled(self.wide, self._data, values)]
         for slot in sorted(self.wide.wide - {self._data}):
             if self._is_free(slot):
@@ -166,13 +165,13 @@ class Probes:
         return found
 
     @cached_property
-    def outcomes(self) -> list[tuple[Probe, Run | Failure]]:
+    def outcomes(self) -> list[tuple[Probe, ProbeRun | Failure]]:
         """Of a backward pass on each probe."""
         return [(probe, self.subject.outcome(probe, weights)) for probe in self.all()]
 
     @property
-    def runs(self) -> list[tuple[Probe, Run]]:
-        return [(probe, outcome) for probe, outcome in self.outcomes if isinstance(outcome, Run)]
+    def runs(self) -> list[tuple[Probe, ProbeRun]]:
+        return [(probe, outcome) for probe, outcome in self.outcomes if isinstance(outcome, ProbeRun)]
 
     def all(self) -> Iterator[Probe]:
         """Those that give the simplest examples come first."""
@@ -197,14 +196,14 @@ class Probes:
 
     def _is_free(self, slot: int) -> bool:
         """Whether an input looks like more data: it has both signs, and is no bound or end of a range."""
-        own = self.subject.slots[slot]
+        given = self.subject.slots[slot]
         others = [
             one for i, one in enumerate(self.subject.slots) if i not in (slot, self._data) and one.is_float
         ]
-        gaps = [own.example - one.example for one in others if one.example.shape == own.example.shape]
+        gaps = [given.example - one.example for one in others if one.example.shape == given.example.shape]
         is_ordered = any((gap >= 0).all() or (gap <= 0).all() for gap in gaps)
-        has_both_signs = bool(own.example.min() < 0 < own.example.max())
-        return own.wanted and has_both_signs and not is_ordered and not guessing.is_a_bound(own.name)
+        has_both_signs = bool(given.example.min() < 0 < given.example.max())
+        return given.wanted and has_both_signs and not is_ordered and not guessing.is_a_bound(given.name)
 
     def _filled(self, probe: Probe, slot: int, values: Array) -> Probe:
         return probe.replacing(slot, np.resize(values, probe.arrays[slot].shape))
@@ -212,7 +211,7 @@ class Probes:
     def _accepted(self, probes: list[Probe]) -> list[Probe]:
         """A subject may refuse values outside its domain. Then the data is narrowed until it does not."""
         assert self._data is not None
-        own = self.subject.slots[self._data].example
+        example = self.subject.slots[self._data].example
         found = []
         for probe in probes:
             values = probe.arrays[self._data]
@@ -220,10 +219,10 @@ class Probes:
                 np.ones(values.shape, bool),
                 values > 0,
                 (values >= 0) & (values <= 1),
-                (values >= own.min()) & (values <= own.max()),
+                (values >= example.min()) & (values <= example.max()),
             ]
             narrowed = (
-                probe.replacing(self._data, np.where(one, values, np.resize(own, values.shape)))
+                probe.replacing(self._data, np.where(one, values, np.resize(example, values.shape)))
                 for one in allowed
             )
             found += next(([one] for one in narrowed if self.subject.attempt(one)), [])

@@ -1,4 +1,4 @@
-"""What goes into one run of a subject, and what comes out."""
+"""The records of what goes into one run of a subject, and of what comes out."""
 
 import math
 import re
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Array, Seen, WrongCount
+from gradsmith.adapters.checking import Seen, WrongCount
+from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -35,28 +36,6 @@ def weights(size: int) -> Array:
     return np.asarray(generator.choice([-1.0, 1.0], size) * generator.integers(4, 13, size) / 8)
 
 
-class Slot(NamedTuple):
-    """A tensor that the subject reads: an argument, or the state of a layer."""
-
-    name: str
-    dtype: str
-    example: Array
-    wanted: bool  # whether it is differentiated
-    like: Any = None
-    is_state: bool = False
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in FLOAT_DTYPES
-
-
-@dataclass(frozen=True)
-class Place:
-    """Stands for the tensor of a slot among the arguments."""
-
-    slot: int
-
-
 class Probe(NamedTuple):
     """A value for each slot."""
 
@@ -71,8 +50,8 @@ class Probe(NamedTuple):
 
 
 @dataclass
-class Run:
-    """`values` has all the results end to end."""
+class ProbeRun:
+    """The outcome of one run on a probe. `values` has all the results end to end."""
 
     seen: Seen = field(default_factory=Seen)
     values: Array = field(default_factory=lambda: np.zeros(0))
@@ -95,7 +74,7 @@ class Run:
 class Failure(Exception):
     """The subject raised `error`."""
 
-    def __init__(self, error: Exception, run: Run):
+    def __init__(self, error: Exception, run: ProbeRun):
         super().__init__(error)
         self.error = error
         self.run = run
@@ -108,10 +87,10 @@ class Failure(Exception):
 
 
 class NoTensor(Exception):
-    pass
+    """The error for a subject that returns no tensor."""
 
 
-def same(first: Run, second: Run) -> bool:
+def same(first: ProbeRun, second: ProbeRun) -> bool:
     pairs = zip(
         (first.values, *first.gradients.values()), (second.values, *second.gradients.values()), strict=False
     )

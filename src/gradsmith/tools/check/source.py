@@ -4,6 +4,7 @@ import ast
 import inspect
 import linecache
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -13,26 +14,11 @@ from typing import Any, NamedTuple
 from gradsmith.language.kinds import FRAMEWORKS
 
 # Methods and attributes whose result shares memory with the tensor.
-_VIEWS = frozenset(
-    {
-        "data",
-        "T",
-        "t",
-        "view",
-        "view_as",
-        "reshape",
-        "flatten",
-        "detach",
-        "contiguous",
-        "to",
-        "float",
-        "numpy",
-    }
-)
+_VIEWS = re.compile(r"data|T|t|view|view_as|reshape|flatten|detach|contiguous|to|float|numpy|\w*_")
 _LIBRARIES = frozenset({*FRAMEWORKS, "gradsmith", "contextlib", "functools"})
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
 
@@ -45,33 +31,33 @@ class Line(NamedTuple):
         return linecache.getline(self.file, self.number).strip()
 
 
-def caller_of(frame: FrameType) -> Line | None:
+def caller_of(frame: FrameType) -> SourceLine | None:
     """The line that calls `frame`, if that is users' code."""
     caller = frame.f_back
-    return Line(caller.f_code.co_filename, caller.f_lineno) if caller and _is_users(caller) else None
+    return SourceLine(caller.f_code.co_filename, caller.f_lineno) if caller and _is_users(caller) else None
 
 
-def raising(error: BaseException) -> Line | None:
+def raising(error: BaseException) -> SourceLine | None:
     """The last line of users' code that the error passed."""
     lines = [
-        Line(frame.f_code.co_filename, number)
+        SourceLine(frame.f_code.co_filename, number)
         for frame, number in traceback.walk_tb(error.__traceback__)
         if _is_users(frame)
     ]
     return lines[-1] if lines else None
 
 
-def definition(function: Any) -> Line | None:
+def definition(function: Any) -> SourceLine | None:
     return _line(function, lambda tree: [tree])
 
 
-def returning(function: Any) -> Line | None:
+def returning(function: Any) -> SourceLine | None:
     return _line(
         function, lambda tree: [node for node in _in_order(tree) if isinstance(node, ast.Return)][::-1]
     )
 
 
-def assigning(function: Any, attribute: str) -> Line | None:
+def assigning(function: Any, attribute: str) -> SourceLine | None:
     def stores(tree: ast.AST) -> Iterator[ast.AST]:
         for node in _in_order(tree):
             if isinstance(node, ast.Attribute) and node.attr == attribute and isinstance(node.ctx, ast.Store):
@@ -80,7 +66,7 @@ def assigning(function: Any, attribute: str) -> Line | None:
     return _line(function, stores)
 
 
-def overwriting(function: Any, what: str) -> Line | None:
+def overwriting(function: Any, what: str) -> SourceLine | None:
     """The first write in place to `what`: "dy", the name of a parameter, or else something that was saved."""
 
     def writes(tree: Any) -> list[ast.AST]:
@@ -120,7 +106,7 @@ def _root(node: ast.expr) -> str | None:
             return name
         case ast.Subscript(value=inner) | ast.Attribute(value=inner):
             return _root(inner)
-        case ast.Call(func=ast.Attribute(value=inner, attr=name)) if name in _VIEWS or name.endswith("_"):
+        case ast.Call(func=ast.Attribute(value=inner, attr=name)) if _VIEWS.fullmatch(name):
             return _root(inner)
     return None
 
@@ -130,14 +116,14 @@ def _in_order(tree: ast.AST) -> list[ast.AST]:
     return sorted(nodes, key=lambda node: getattr(node, "lineno", 0))
 
 
-def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> Line | None:
+def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> SourceLine | None:
     """The first node that `choose` finds in the function's tree, or else the function's own line."""
     code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
     if code is None:
         return None
     tree = _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno)
     number = code.co_firstlineno if tree is None else next(iter(choose(tree)), tree).lineno
-    return Line(code.co_filename, number)
+    return SourceLine(code.co_filename, number)
 
 
 @lru_cache(maxsize=4)

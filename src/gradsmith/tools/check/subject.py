@@ -3,39 +3,56 @@
 import inspect
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.checking import Adapter, Array, Opened
+from gradsmith.adapters import Checker
+from gradsmith.adapters.checking import Job, Opened, Seen
+from gradsmith.adapters.models import Array
+from gradsmith.adapters.undo import Undo
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.tools.check.runs import (
-    Dy,
-    Failure,
-    NoTensor,
-    Place,
-    Probe,
-    Run,
-    Slot,
-    rounded,
-    same,
-    weights,
-)
+from gradsmith.tools.check.runs import Dy, Failure, NoTensor, Probe, ProbeRun, rounded, same, weights
+from gradsmith.tools.model import nested
+
+
+class TensorSlot(NamedTuple):
+    """A tensor that the subject reads: an argument, or the state of a layer."""
+
+    name: str
+    dtype: str
+    example: Array
+    wanted: bool  # whether it is differentiated
+    like: Any = None
+    is_state: bool = False
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_DTYPES
+
+
+@dataclass(frozen=True)
+class SlotRef:
+    """A placeholder for the tensor of a slot, among the arguments."""
+
+    slot: int
 
 
 @dataclass(frozen=True, eq=False)
 class Subject:
+    """The op under test with its arguments, in which a `SlotRef` stands for each tensor."""
+
     name: str
     framework: str
-    adapter: Adapter
+    adapter: Checker
     opened: Opened
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    slots: tuple[Slot, ...]
+    slots: tuple[TensorSlot, ...]
     layers: tuple[Any, ...]
     is_guessed: bool = False
     # If set, the value is the gradient of this slot, and so the gradient is of second order.
@@ -81,37 +98,36 @@ class Subject:
 
     def call(self, tensors: Sequence[Any]) -> list[Any]:
         result = self.opened.call(*filled(self.args, tensors), **filled(self.kwargs, tensors))
-        results = _tensors_in(result, self.adapter)
+        results = list(
+            filter(self.adapter.is_tensor, nested.leaves(result, self.adapter.tensor_type).values())
+        )
         if not results:
             raise NoTensor(f"it returns a `{type(result).__name__}` in place of a tensor")
         return results
 
-    @contextmanager
-    def holding(self, probe: Probe) -> Iterator[list[Any]]:
+    def tensors(self, probe: Probe, undo: Undo) -> list[Any]:
         """New tensors for the probe, with those of the state in their layers."""
         tensors = [
             self.adapter.tensor(self.exact(probe, i), self.dtype(probe, i), slot.like)
             for i, slot in enumerate(self.slots)
         ]
-        stand_ins = {
-            id(slot.like): new for slot, new in zip(self.slots, tensors, strict=True) if slot.is_state
-        }
-        with self.adapter.holding(self.layers, stand_ins):
-            yield tensors
+        stand_ins = {id(slot.like): tensors[i] for i, slot in enumerate(self.slots) if slot.is_state}
+        self.adapter.substitute(self.layers, stand_ins, undo)
+        return tensors
 
-    def run(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run:
+    def run(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> ProbeRun:
         """The value, and with `dy` the gradients. The same seed gives the same draws."""
-        return _Pass(self, probe, dy).run(seed, self.adapter.always_seeds or self._draws_by_itself)
+        return _Runner(self, probe, dy).run(seed, self.adapter.always_seeds or self._draws_by_itself)
 
-    def outcome(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | Failure:
+    def outcome(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> ProbeRun | Failure:
         try:
             return self.run(probe, dy, seed)
         except Failure as failure:
             return failure
 
-    def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> Run | None:
+    def attempt(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> ProbeRun | None:
         outcome = self.outcome(probe, dy, seed)
-        return outcome if isinstance(outcome, Run) else None
+        return outcome if isinstance(outcome, ProbeRun) else None
 
     @cached_property
     def _draws_by_itself(self) -> bool:
@@ -121,7 +137,7 @@ class Subject:
             probes.append(self.example.replacing(self.data, -self.example.arrays[self.data]))
         for probe in probes:
             with suppress(Failure):
-                first, *others = [_Pass(self, probe, weights).run(0, False) for _ in range(4)]
+                first, *others = [_Runner(self, probe, weights).run(0, False) for _ in range(4)]
                 if not all(same(first, other) for other in others):
                     return True
         return False
@@ -141,7 +157,7 @@ def argument_names(signature: inspect.Signature, count: int) -> list[str]:
 
 def filled(template: Any, tensors: Sequence[Any]) -> Any:
     """The arguments with tensors in their places, and in new containers."""
-    if isinstance(template, Place):
+    if isinstance(template, SlotRef):
         return tensors[template.slot]
     if type(template) is dict:
         return {key: filled(value, tensors) for key, value in template.items()}
@@ -152,36 +168,27 @@ def filled(template: Any, tensors: Sequence[Any]) -> Any:
     return template
 
 
-def _tensors_in(result: Any, adapter: Adapter) -> list[Any]:
-    if adapter.is_tensor(result):
-        return [result]
-    if isinstance(result, Mapping):
-        result = list(result.values())
-    elif not isinstance(result, tuple | list):
-        result = [getattr(result, one.name) for one in fields(result)] if is_dataclass(result) else []
-    return [tensor for part in result for tensor in _tensors_in(part, adapter)]
-
-
-class _Pass:
+class _Runner:
     """One call of a subject, which notes whatever it overwrites."""
 
     def __init__(self, subject: Subject, probe: Probe, dy: Dy | None):
         self.subject, self.adapter, self.probe, self.dy = subject, subject.adapter, probe, dy
-        self.result = Run()
+        self.result = ProbeRun()
         self.results: Sequence[Any] = []
         # What backward must leave alone: its name, the tensor, and its values.
         self.watched: list[tuple[str, Any, Array]] = []
 
-    def run(self, seed: int, seeds_framework: bool) -> Run:
+    def run(self, seed: int, seeds_framework: bool) -> ProbeRun:
         random.seed(seed)
         np.random.seed(seed)
         if seeds_framework:
             self.adapter.seed(seed)
         subject, run = self.subject, self.result
         try:
-            with subject.holding(self.probe) as tensors:
-                upstream = None if self.dy is None else self._upstream
-                gradients = self.adapter.run(self._forward, tensors, subject.wanted, upstream, run.seen)
+            with Undo() as undo:
+                tensors = subject.tensors(self.probe, undo)
+                job = Job(self._forward, tensors, subject.wanted, self._upstream, run.seen, subject.layers)
+                gradients = self.adapter.run(job._replace(has_backward=self.dy is not None))
                 if run.dy is None:
                     self._read(self.results)
                 for slot, gradient in zip(subject.wanted, gradients, strict=False):
@@ -196,7 +203,8 @@ class _Pass:
     def _forward(self, tensors: Sequence[Any]) -> list[Any]:
         subject = self.subject
         if subject.gradient_of is not None:
-            self.results = [self.adapter.gradient(subject.call, tensors, subject.gradient_of, self._ones)]
+            job = Job(subject.call, tensors, [subject.gradient_of], self._ones, Seen(), subject.layers)
+            self.results = [self.adapter.gradient(job)]
             return list(self.results)
         self.results = subject.call(tensors)
         if self.dy is not None and self.adapter.is_mutable:
@@ -217,7 +225,7 @@ class _Pass:
         run = self.result
         run.values = np.concatenate([array.real.astype(np.float64).ravel() for array in arrays])
         run.shapes = [array.shape for array in arrays]
-        run.dtypes = [self.adapter.dtype(result) for result in results]
+        run.dtypes = [self.adapter.dtype_of(result) for result in results]
         return arrays
 
     def _ones(self, results: Sequence[Any]) -> list[Any]:
@@ -225,7 +233,7 @@ class _Pass:
         shapes = [tuple(result.shape) for result in results]
         fill = np.ones if self.probe.wide else weights
         return [
-            self.adapter.tensor(fill(math.prod(shape)).reshape(shape), self.adapter.dtype(result), result)
+            self.adapter.tensor(fill(math.prod(shape)).reshape(shape), self.adapter.dtype_of(result), result)
             for result, shape in zip(results, shapes, strict=True)
         ]
 
@@ -255,9 +263,7 @@ class _Pass:
         if gradient.size == math.prod(shape):
             return gradient.reshape(shape)
         lead = gradient.ndim - len(shape)
-        if lead < 0 or any(
-            own not in (1, got) for own, got in zip(shape, gradient.shape[lead:], strict=True)
-        ):
+        if lead < 0 or any(n not in (1, got) for n, got in zip(shape, gradient.shape[lead:], strict=True)):
             name = self.subject.slots[slot].name
             raise ValueError(f"the gradient of `{name}` has shape {gradient.shape}, and `{name}` has {shape}")
         if not self.result.seen.unreduced:

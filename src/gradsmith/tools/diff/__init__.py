@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gradsmith.adapters import REPLAYER
+from gradsmith.adapters.undo import Undo
 from gradsmith.tools import files, progress
 from gradsmith.tools.diff.examiner import Examiner
 from gradsmith.tools.diff.matching import Matching
 from gradsmith.tools.diff.report import Comparison
-from gradsmith.tools.model.tree import Tree, label
+from gradsmith.tools.model.tree import label, tree_of
 from gradsmith.tools.record import storage
-from gradsmith.tools.record.harness import Harness, Stage
+from gradsmith.tools.record.harness import Harness, Sandbox
 from gradsmith.tools.report import Finding
 
 
@@ -22,11 +24,12 @@ def diff(
     it was.
     """
     with storage.opened(recording_or_path) as content:
-        tree = Tree(port, "`gs.diff`", ("torch", "mindspore", "mxnet"))
-        matching, stage = Matching(content, tree, names), Stage(tree)
-        harness = Harness(stage, content, matching.modules, matching.loans)
+        tree = tree_of(port, "`gs.diff`", REPLAYER)
+        matching, sandbox = Matching(content, tree, names), Sandbox(tree)
+        harness = Harness(sandbox, content, matching.modules, matching.loans)
         examiner = Examiner(harness, matching.incomplete)
-        with stage.entered():
+        with Undo() as undo:
+            sandbox.open(undo)
             harness.prepare()
             for index in progress.shown(content.in_order_of_return(), "gs.diff, calls"):
                 examiner.examine(index)

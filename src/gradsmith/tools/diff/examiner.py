@@ -1,14 +1,14 @@
-"""Tries each recorded call on the port, and turns the verdicts into findings."""
+"""The examination of a port: a trial of each recorded call, and the findings drawn from it."""
 
 from typing import Any
 
 import numpy as np
 
-from gradsmith.tools.diff.report import Layer
+from gradsmith.tools.diff.report import ComparedCall
 from gradsmith.tools.model.tree import label
 from gradsmith.tools.record.harness import Harness
-from gradsmith.tools.record.trial import Mismatch, Trial
-from gradsmith.tools.record.verdict import Verdict, judged
+from gradsmith.tools.record.trial import Trial, Unpaired
+from gradsmith.tools.record.verdict import ReadingVerdict, judged
 from gradsmith.tools.report import Finding, Severity
 
 _FIXES = {
@@ -24,9 +24,11 @@ _SUSPICIOUS = 0.1
 
 
 class Examiner:
+    """The collector of a port's verdicts and findings, one call at a time."""
+
     def __init__(self, harness: Harness, incomplete: set[str]):
         self._harness, self._incomplete = harness, incomplete
-        self.layers: list[Layer] = []
+        self.layers: list[ComparedCall] = []
         # One of each kind for a module, however often it is called.
         self.findings: dict[tuple[str, str, str], Finding] = {}
         self.skipped: dict[str, None] = {}
@@ -43,7 +45,7 @@ class Examiner:
         for module in () if call.skipped else modules:
             try:
                 self._try(index, module)
-            except Mismatch as error:
+            except Unpaired as error:
                 self._fail(call.name, "forward", str(error), _FIXES["forward"])
             except Exception as error:
                 said = " ".join(str(error).split())[:400]
@@ -79,7 +81,7 @@ class Examiner:
         verdicts = judged(trial.readings, again)
         errors = {kind: [one.error for one in verdicts if one.reading.kind == kind] for kind in _FIXES}
         is_ok = not any(verdict.wrong for verdict in verdicts)
-        self.layers.append(Layer(name, is_ok, *(max(errors[kind], default=None) for kind in _FIXES)))
+        self.layers.append(ComparedCall(name, is_ok, *(max(errors[kind], default=None) for kind in _FIXES)))
         if is_ok:
             self._remark(name, verdicts)
         else:
@@ -87,7 +89,7 @@ class Examiner:
             lacks = not self._incomplete.isdisjoint([name, *(inner.name for inner in inlined)])
             self._accuse(name, next(verdict for verdict in verdicts if verdict.wrong), lacks)
 
-    def _accuse(self, name: str, verdict: Verdict, lacks_weights: bool) -> None:
+    def _accuse(self, name: str, verdict: ReadingVerdict, lacks_weights: bool) -> None:
         reading = verdict.reading
         expected, actual = (one.astype(np.float64).reshape(-1) for one in (reading.expected, reading.actual))
         message = (
@@ -98,7 +100,7 @@ class Examiner:
         fix = "See the finding about its weights first." if lacks_weights else _FIXES[reading.kind]
         self._add(reading.kind, "error", name, message, fix)
 
-    def _remark(self, name: str, verdicts: list[Verdict]) -> None:
+    def _remark(self, name: str, verdicts: list[ReadingVerdict]) -> None:
         for verdict in verdicts:
             reading = verdict.reading
             if reading.kind != "forward" and reading.expected.size and not reading.expected.any():
@@ -120,7 +122,7 @@ class Examiner:
         self._add("skipped", "warning", name, message, fix)
 
     def _fail(self, name: str, code: str, message: str, fix: str) -> None:
-        self.layers.append(Layer(name, False, np.inf))
+        self.layers.append(ComparedCall(name, False, np.inf))
         self._add(code, "error", name, message, fix)
 
     def _add(self, code: str, severity: Severity, name: str, message: str, fix: str) -> None:

@@ -1,10 +1,11 @@
-"""Finds, for each recorded module and weight, the port's own."""
+"""The pairing of each recorded module and weight with the port's."""
 
 import difflib
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from gradsmith.adapters import Models
 from gradsmith.adapters.models import Member
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.model.tree import Tree, joined, parent_of
@@ -25,7 +26,9 @@ _USE_NAMES = 'Add it to the port, or map it with `names={"reference name": "port
 
 
 class Matching:
-    def __init__(self, content: Content, tree: Tree, names: Mapping[str, str] | None):
+    """A port's modules and weights by their recorded names, with a finding for each misfit."""
+
+    def __init__(self, content: Content, tree: Tree[Models], names: Mapping[str, str] | None):
         self._content, self._tree = content, tree
         self._members = {name: member for aliases, member in tree.members() for name in aliases}
         self._recorded = {name for module in content.modules for name in module.names}
@@ -102,13 +105,13 @@ class Matching:
 
     def _shape(self, weight: Weight, member: Member) -> tuple[int, ...] | None:
         """In which the port takes the values, if it can."""
-        name, api = weight.names[0], self._tree.api
-        theirs, ours = self._content.read(weight.value.key).shape, api.shape_of(member.tensor)
+        name, adapter = weight.names[0], self._tree.adapter
+        theirs, ours = self._content.read(weight.value.key).shape, adapter.shape_of(member.tensor)
         # MindSpore's Conv1d has an extra axis, and MXNet has no scalars.
         if [size for size in theirs if size != 1] == [size for size in ours if size != 1]:
             return tuple(ours)
         could_be = all(size <= 0 or size == wanted for size, wanted in zip(ours, theirs, strict=False))
-        if not api.is_ready(member.tensor) and len(ours) in (0, len(theirs)) and could_be:
+        if not adapter.is_ready(member.tensor) and len(ours) in (0, len(theirs)) and could_be:
             return theirs
         message = f"Its shape is {ours} in the port, and {theirs} in the reference."
         if not weight.trainable and 0 in (math.prod(ours), math.prod(theirs)):

@@ -1,4 +1,4 @@
-"""What `gs.diff` returns."""
+"""The report that `gs.diff` returns."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +10,7 @@ from gradsmith.tools.report.layout import Table, figure
 
 
 @dataclass(frozen=True)
-class Layer:
+class ComparedCall:
     """One compared call, with its largest errors. An error is None where there was nothing to compare."""
 
     name: str
@@ -21,9 +21,9 @@ class Layer:
 
 
 class Comparison(Report):
-    """`layers` are in the order in which the calls returned. `skipped` names the modules left out."""
+    """A port's report. `layers` are in the order in which calls returned; `skipped` were left out."""
 
-    def __init__(self, title: str, findings: list[Finding], layers: list[Layer], skipped: list[str]):
+    def __init__(self, title: str, findings: list[Finding], layers: list[ComparedCall], skipped: list[str]):
         self._heading = title
         self.findings, self.layers, self.skipped = findings, layers, skipped
 
@@ -40,7 +40,7 @@ class Comparison(Report):
         return f"{super()._summary()}{first}; {len(self.layers)} calls compared"
 
     def _tables(self) -> Sequence[Table]:
-        by_name: dict[str, list[Layer]] = {}
+        by_name: dict[str, list[ComparedCall]] = {}
         for layer in self.layers:
             by_name.setdefault(layer.name, []).append(layer)
         rows = [
@@ -64,6 +64,6 @@ class Comparison(Report):
         }
 
 
-def _worst(calls: list[Layer], kind: str) -> str:
+def _worst(calls: list[ComparedCall], kind: str) -> str:
     errors = [error for layer in calls if (error := getattr(layer, kind)) is not None]
     return figure(max(errors, default=None))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith import ops
-from gradsmith.adapters.checking import Seen
+from gradsmith.adapters import CHECKER, MACHINE
+from gradsmith.adapters.checking import Job, Seen
+from gradsmith.adapters.undo import Undo
 from gradsmith.kernels import gpu
 from gradsmith.language.maths import Tensor
-from gradsmith.runtime.dispatch import load
 from gradsmith.runtime.op import op
 
 # Frameworks print too.
@@ -19,6 +20,8 @@ FAILED = "FAILED"
 
 
 class Row(NamedTuple):
+    """One line of the doctor's table."""
+
     part: str
     version: str
     outcome: str
@@ -45,15 +48,12 @@ def main(name: str) -> None:
         _tell(_judged(name, version, list(results), f"on the {keras.backend.backend()} backend"))
     else:
         _tell(_through_autograd(name, name, version))
-    if name == "torch":
-        machine = load(name, "tools.machine")
+    if name in MACHINE.frameworks():
+        machine = MACHINE.of(name)
         _tell(Row("thread pool", "", "", machine.thread_pool()))
         if (like := machine.on_gpu()) is None:
-            _tell(
-                Row(
-                    "GPU", "", "", f"torch finds no CUDA device; {gpu.unavailable() or 'Triton is installed'}"
-                )
-            )
+            triton = gpu.unavailable() or "Triton is installed"
+            _tell(Row("GPU", "", "", f"{name} finds no CUDA device; {triton}"))
         else:
             _tell(_through_autograd("GPU", name, "", like))
 
@@ -63,16 +63,17 @@ def _tell(row: Row) -> None:
 
 
 def _through_autograd(part: str, framework: str, version: str, like: Any = None) -> Row:
-    adapter = load(framework, "tools.checking").Adapter()
+    adapter = CHECKER.of(framework)
     values = []
 
     def upstream(results: Any) -> list[Any]:
         values.append(adapter.array(results[0]))
         return [adapter.tensor(np.ones(X.shape), "float32", like)]
 
-    with adapter.session():
+    with Undo() as undo:
+        adapter.set_modes(undo)
         inputs = [adapter.tensor(array, "float32", like) for array in (X, WEIGHT)]
-        gradients = adapter.run(lambda tensors: [probe(*tensors)], inputs, [0, 1], upstream, Seen())
+        gradients = adapter.run(Job(lambda tensors: [probe(*tensors)], inputs, [0, 1], upstream, Seen()))
         path = probe.explain(*inputs).rpartition("path:")[2].strip()
     return _judged(part, version, [values[0], *map(adapter.array, gradients)], path)
 

@@ -7,6 +7,7 @@
 import sys
 from typing import Any
 
+from gradsmith.adapters import LIFTER
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.runtime.op import Op
@@ -29,9 +30,10 @@ def lift(subject: object, *examples: Any) -> Op[...]:
     findings = Findings(())
     with Bench("`gs.lift`") as bench:
         original = bench.open(subject, examples, None)
-        if original.framework != "torch":
+        if original.framework not in LIFTER.frameworks():
             raise GradsmithError(
-                f"`gs.lift` reads torch code, and `{original.name}` is written for {original.framework}.\n"
+                f"`gs.lift` reads {' or '.join(LIFTER.frameworks())} code, and `{original.name}` is written "
+                f"for {original.framework}.\n"
                 f"Write it with `@gs.op`, and compare the two with `gs.check(op, against=original)`."
             )
         _refuse_faults(original, findings)
@@ -82,6 +84,8 @@ def _refuse_faults(original: Subject, findings: Findings) -> None:
 def _refusal(original: Subject, error: Inexpressible) -> GradsmithError:
     # Frames beyond the tracer's own belong to whoever called `gs.lift`.
     inside = error.stack[: next((i for i, one in enumerate(error.stack) if one[0] == tracing.__name__), 0)]
-    lines = [source.Line(file, number) for module, file, number in inside if source.is_users_module(module)]
+    lines = [
+        source.SourceLine(file, number) for module, file, number in inside if source.is_users_module(module)
+    ]
     place = f" ({lines[0]})" if lines else ""
-    return GradsmithError(f"`{original.name}` cannot be lifted: it {error.deed}{place}.\n{error.fix}")
+    return GradsmithError(f"`{original.name}` cannot be lifted: it {error.action}{place}.\n{error.fix}")

@@ -1,4 +1,4 @@
-"""Makes an ordinary op of traced formulas."""
+"""The builder of an ordinary op from traced formulas."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ from gradsmith.language.scope import current
 from gradsmith.language.value import TracedValue, float_node
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check.subject import Subject
-from gradsmith.tools.lift.parameters import Parameter
+from gradsmith.tools.lift.parameters import OpParameter
 from gradsmith.tools.lift.tracing import Traced
 
 
-def op(original: Subject, listed: list[Parameter], traced: Traced) -> Op[...]:
+def op(original: Subject, listed: list[OpParameter], traced: Traced) -> Op[...]:
     name = original.name if original.name.isidentifier() else "lifted"
     inputs = [one.name for one in listed if not one.is_option]
     fixed = {one.name: one.value for one in listed if one.is_fixed}
@@ -47,10 +47,10 @@ def op(original: Subject, listed: list[Parameter], traced: Traced) -> Op[...]:
         return tuple(None if node is None else next(found) for node in results)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{original.name}`, lifted from torch."
+    function.__doc__ = f"`{original.name}`, lifted from {original.framework}."
     function.__signature__ = _signature(listed)  # type: ignore[attr-defined]
     function.__annotations__ = {}
-    upstream = Parameter(Names(one.name for one in listed).fresh("dy"), None, False)
+    upstream = OpParameter(Names(one.name for one in listed).fresh("dy"), None, False)
     rule.__signature__ = _signature([upstream, *listed])  # type: ignore[attr-defined]
     lifted: Op[...] = Op(function)
     lifted.grad(rule)
@@ -62,7 +62,7 @@ def _noise(traced: Traced, roots: Sequence[Node]) -> list[Node]:
     return [node for node in walk(roots) if node.op == "leaf" and node not in given]
 
 
-def _signature(listed: Sequence[Parameter]) -> inspect.Signature:
+def _signature(listed: Sequence[OpParameter]) -> inspect.Signature:
     declared = []
     for one in sorted(listed, key=lambda one: one.is_option):
         kind = inspect.Parameter.KEYWORD_ONLY if one.is_option else inspect.Parameter.POSITIONAL_OR_KEYWORD

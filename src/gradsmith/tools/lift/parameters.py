@@ -1,5 +1,6 @@
-"""What a lifted op takes: the original's arguments, and then its state."""
+"""The parameters of a lifted op: the original's arguments, and then its state."""
 
+import inspect
 import numbers
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,13 +10,15 @@ import numpy as np
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.compiler.source import Names
 from gradsmith.language.signature import REQUIRED
-from gradsmith.tools.check.runs import Place, Slot, weights
-from gradsmith.tools.check.subject import Subject, signature_of
+from gradsmith.tools.check.runs import weights
+from gradsmith.tools.check.subject import SlotRef, Subject, TensorSlot, signature_of
 
 
-class Parameter(NamedTuple):
+class OpParameter(NamedTuple):
+    """One input or option of a lifted op."""
+
     name: str
-    # A `Place`, a number, or the str or None that the op is lifted for.
+    # A `SlotRef`, a number, or the str or None that the op is lifted for.
     value: Any
     is_option: bool
     default: Any = REQUIRED
@@ -42,7 +45,7 @@ def in_full(subject: Subject) -> Subject:
     return subject
 
 
-def of(subject: Subject) -> list[Parameter]:
+def of(subject: Subject) -> list[OpParameter]:
     declared = signature_of(subject.opened).parameters
     given: list[tuple[str, Any, int | str]] = [
         (name, value, place)
@@ -55,20 +58,20 @@ def of(subject: Subject) -> list[Parameter]:
     has_state = any(slot.is_state for slot in subject.slots)
     found = []
     for name, value, origin in given:
-        own = declared.get(name)
-        default = REQUIRED if own is None else own.default
+        default = declared[name].default if name in declared else REQUIRED
+        is_keyword = name in declared and declared[name].kind is inspect.Parameter.KEYWORD_ONLY
         # State has no default, so no input before it can have one.
-        is_option = (own is not None and own.kind is own.KEYWORD_ONLY) or (
-            has_state and isinstance(origin, str)
-        )
-        if isinstance(value, Place):
-            found.append(Parameter(name, value, False, default if _is_number(default) else REQUIRED, origin))
+        is_option = is_keyword or (has_state and isinstance(origin, str))
+        if isinstance(value, SlotRef):
+            found.append(
+                OpParameter(name, value, False, default if _is_number(default) else REQUIRED, origin)
+            )
         elif _is_number(value):
             is_kept = _is_number(default) and (is_option or not has_state)
-            found.append(Parameter(name, value, is_option, default if is_kept else REQUIRED, origin))
+            found.append(OpParameter(name, value, is_option, default if is_kept else REQUIRED, origin))
         elif value is None or isinstance(value, str):
-            found.append(Parameter(name, value, True, value, origin))
-        elif isinstance(value, list | tuple | dict) and "Place(" in repr(value):
+            found.append(OpParameter(name, value, True, value, origin))
+        elif isinstance(value, list | tuple | dict) and "SlotRef(" in repr(value):
             raise Inexpressible(
                 f"takes tensors inside `{name}`", "Lift a function that takes each by itself."
             )
@@ -76,7 +79,7 @@ def of(subject: Subject) -> list[Parameter]:
     for position, slot in enumerate(subject.slots):
         if slot.is_state:
             label = slot.name if not slot.name[0].isdigit() else f"layer_{slot.name}"
-            found.append(Parameter(names.fresh(label), Place(position), False))
+            found.append(OpParameter(names.fresh(label), SlotRef(position), False))
     return _with_valid_defaults(found)
 
 
@@ -84,7 +87,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real)
 
 
-def _with_valid_defaults(listed: list[Parameter]) -> list[Parameter]:
+def _with_valid_defaults(listed: list[OpParameter]) -> list[OpParameter]:
     last = max(i for i, one in enumerate(listed) if not one.is_option and (one.default is REQUIRED or not i))
     return [
         one._replace(default=REQUIRED) if i < last and not one.is_option else one
@@ -92,7 +95,7 @@ def _with_valid_defaults(listed: list[Parameter]) -> list[Parameter]:
     ]
 
 
-def with_values(subject: Subject, listed: list[Parameter]) -> Subject:
+def with_values(subject: Subject, listed: list[OpParameter]) -> Subject:
     """The original, called with the values in `listed`."""
     args, kwargs = list(subject.args), dict(subject.kwargs)
     for parameter in listed:
@@ -104,22 +107,17 @@ def with_values(subject: Subject, listed: list[Parameter]) -> Subject:
 
 
 def as_tensors(
-    subject: Subject, listed: list[Parameter], dtype: str, differentiated: bool
-) -> tuple[Subject, list[Parameter]]:
+    subject: Subject, listed: list[OpParameter], dtype: str, differentiated: bool
+) -> tuple[Subject, list[OpParameter]]:
     """The same call with each number as a 0-d tensor, in slots after the original's."""
     slots, changed = list(subject.slots), []
     for parameter in listed:
         if parameter.is_number:
             value = parameter.value
-            own = (
-                "bool"
-                if isinstance(value, bool)
-                else "int64"
-                if isinstance(value, numbers.Integral)
-                else dtype
-            )
-            wanted = differentiated and own == dtype and not parameter.is_option
-            parameter = parameter._replace(value=Place(len(slots)))
-            slots.append(Slot(parameter.name, own, np.array(value), wanted))
+            whole = "bool" if isinstance(value, bool) else "int64"
+            its_dtype = whole if isinstance(value, numbers.Integral) else dtype
+            wanted = differentiated and its_dtype == dtype and not parameter.is_option
+            parameter = parameter._replace(value=SlotRef(len(slots)))
+            slots.append(TensorSlot(parameter.name, its_dtype, np.array(value), wanted))
         changed.append(parameter)
     return replace(with_values(subject, changed), slots=tuple(slots)), changed

@@ -1,4 +1,4 @@
-"""Traces a subject along every branch that its scalars can take, and joins the formulas."""
+"""The tracing of a subject along every branch that its scalars can take, joined into one set of formulas."""
 
 import inspect
 import math
@@ -7,21 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.lifting import SCALAR_FIX, Inexpressible, Path, Trace
+from gradsmith.adapters import LIFTER
+from gradsmith.adapters.lifting import SCALAR_FIX, Branches, BranchTrace, Inexpressible
+from gradsmith.adapters.undo import Undo
 from gradsmith.compiler.graph import Node, const, leaf, where
 from gradsmith.compiler.simplify import simplify
-from gradsmith.runtime import dispatch
 from gradsmith.tools.check import source
-from gradsmith.tools.check.runs import Failure, Place, Probe, Run, weights
-from gradsmith.tools.check.subject import Subject
+from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
+from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.lift import parameters
-from gradsmith.tools.lift.parameters import Parameter
+from gradsmith.tools.lift.parameters import OpParameter
 
 _MOST_PATHS = 32
 
 
 class Traced(NamedTuple):
-    """By the names of the op's parameters."""
+    """The formulas of a whole subject, by the names of the op's parameters."""
 
     leaves: dict[str, Node]
     dy: Node
@@ -32,7 +33,7 @@ class Traced(NamedTuple):
     doubts: list[Inexpressible]
 
 
-def trace(original: Subject, listed: list[Parameter]) -> Traced:
+def trace(original: Subject, listed: list[OpParameter]) -> Traced:
     run = original.run(original.example, weights)
     _check_results(original, run)
     rules = [*run.seen.rules, original.opened.forward]
@@ -40,25 +41,25 @@ def trace(original: Subject, listed: list[Parameter]) -> Traced:
     # A number may later be given as a tensor that is learned, so it gets its gradient if the code has one.
     for differentiated in (True, False):
         try:
-            return _Explorer(
-                *parameters.as_tensors(original, listed, "float64", differentiated), rules
-            ).traced()
+            subject, given = parameters.as_tensors(original, listed, "float64", differentiated)
+            return _Explorer(subject, given, rules).traced()
         except Inexpressible as error:
             errors.append(error)
     raise errors[-1]
 
 
-def _check_results(subject: Subject, run: Run) -> None:
+def _check_results(subject: Subject, run: ProbeRun) -> None:
     if len(run.shapes) > 1:
         raise Inexpressible(f"returns {len(run.shapes)} tensors", "Lift a function for each of them.")
     if not run.live.any() and "float" not in run.dtypes[0]:
         raise Inexpressible(f"returns {run.dtypes[0]}", "An op returns floats, so cast the result.")
-    with subject.holding(subject.example) as tensors:
+    with Undo() as undo:
+        tensors = subject.tensors(subject.example, undo)
         results = []
         for _ in range(3):
             subject.adapter.seed(0)
             fresh = [
-                one if slot.is_state else one.clone()
+                one if slot.is_state else subject.adapter.snapshot(one)
                 for one, slot in zip(tensors, subject.slots, strict=True)
             ]
             results.append(subject.adapter.array(subject.call(fresh)[0]))
@@ -70,9 +71,11 @@ def _check_results(subject: Subject, run: Run) -> None:
 
 
 class _Explorer:
-    def __init__(self, subject: Subject, listed: list[Parameter], functions: Sequence[object]):
+    """A depth-first search of a subject's branches, which traces it once for each way through."""
+
+    def __init__(self, subject: Subject, listed: list[OpParameter], functions: Sequence[object]):
         self.subject = subject
-        named = {one.value.slot: one.name for one in listed if isinstance(one.value, Place)}
+        named = {one.value.slot: one.name for one in listed if isinstance(one.value, SlotRef)}
         self.leaves = [leaf(named[position]) for position in range(len(subject.slots))]
         self.dy = leaf("dy")
         self.scalars = frozenset(
@@ -109,38 +112,38 @@ class _Explorer:
             trace.doubts,
         )
 
-    def _explored(self, forced: tuple[bool, ...]) -> Trace | None:
+    def _explored(self, forced: tuple[bool, ...]) -> BranchTrace | None:
         """The formulas for all the paths that start with `forced`, or None if they all raise."""
         self.paths += 1
         if self.paths > _MOST_PATHS:
             raise Inexpressible(
                 "loops or branches on its scalars too often", "Lift a function that supplies them."
             )
-        path = Path(self.leaves, self.scalars, self.dy, self.modules, forced)
+        way = Branches(self.leaves, self.scalars, self.dy, self.modules, forced)
         trace = None
         try:
-            trace = self._run(path)
+            trace = self._run(way)
         except Inexpressible:
             raise
         except Exception as error:
             # The subject's own check of an argument's range leaves nothing to lift on that side.
             if not forced or not isinstance(error, ValueError | AssertionError | NotImplementedError):
-                summary = Failure(error, Run()).summary
+                summary = Failure(error, ProbeRun()).summary
                 raise Inexpressible(f"needs a scalar as a Python number ({summary})", SCALAR_FIX) from error
-        for depth in reversed(range(len(forced), len(path.taken))):
-            condition, answer = path.taken[depth]
-            other = self._explored((*(earlier for _, earlier in path.taken[:depth]), not answer))
+        for depth in reversed(range(len(forced), len(way.taken))):
+            condition, answer = way.taken[depth]
+            other = self._explored((*(earlier for _, earlier in way.taken[:depth]), not answer))
             if trace is not None and other is not None:
                 trace = _joined(condition, trace, other) if answer else _joined(condition, other, trace)
             trace = trace or other
         return trace
 
-    def _run(self, path: Path) -> Trace:
-        subject, tracer = self.subject, dispatch.load(self.subject.framework, "tools.lifting")
+    def _run(self, way: Branches) -> BranchTrace:
+        subject = self.subject
         subject.adapter.seed(0)
-        with subject.holding(self._probe()) as tensors:
-            trace: Trace = tracer.trace(subject.call, tensors, subject.wanted, path)
-        return trace
+        with Undo() as undo:
+            tensors = subject.tensors(self._probe(), undo)
+            return LIFTER.of(subject.framework).trace(subject.call, tensors, subject.wanted, way)
 
     def _probe(self) -> Probe:
         """The example, with an axis if it has none: torch indexes a 0-d tensor in other ways."""
@@ -148,18 +151,18 @@ class _Explorer:
         return example if data is None else example.replacing(data, np.atleast_1d(example.arrays[data]))
 
 
-def _needs_shape(own: tuple[int, ...], used: tuple[int, ...] | None) -> bool:
+def _needs_shape(stored: tuple[int, ...], used: tuple[int, ...] | None) -> bool:
     """Whether state is reshaped so that it lines up with other axes than NumPy would choose."""
-    return used is not None and math.prod(used) == math.prod(own) > 1 and used[-len(own) :] != own
+    return used is not None and math.prod(used) == math.prod(stored) > 1 and used[-len(stored) :] != stored
 
 
-def _joined(condition: Node, chosen: Trace, otherwise: Trace) -> Trace:
+def _joined(condition: Node, chosen: BranchTrace, otherwise: BranchTrace) -> BranchTrace:
     zero = const(0.0)
     gradients = {
         slot: where(condition, chosen.gradients.get(slot, zero), otherwise.gradients.get(slot, zero))
         for slot in {**chosen.gradients, **otherwise.gradients}
     }
-    return Trace(
+    return BranchTrace(
         where(condition, chosen.value, otherwise.value),
         gradients,
         chosen.changed + otherwise.changed,

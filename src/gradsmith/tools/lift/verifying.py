@@ -1,4 +1,4 @@
-"""Compares a lifted op, run by the reference evaluator, with its original."""
+"""The comparison of a lifted op, run by the reference evaluator, with its original."""
 
 import numbers
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from gradsmith.runtime.op import Op
 from gradsmith.tools.check import comparing
 from gradsmith.tools.check.opening import Bench, Reference
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.runs import Place, weights
-from gradsmith.tools.check.subject import Subject
+from gradsmith.tools.check.runs import weights
+from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.lift import parameters
-from gradsmith.tools.lift.parameters import Parameter
+from gradsmith.tools.lift.parameters import OpParameter
 from gradsmith.tools.lift.tracing import Traced
 
 
-def verify(probes: Probes, listed: list[Parameter], traced: Traced, lifted: Op[...], bench: Bench) -> None:
+def verify(probes: Probes, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench) -> None:
     """With the examples' scalars, with others, and with them as tensors if they have gradients."""
     _compare(probes, listed, traced, lifted, bench)
     for subject, given in _variants(probes.subject, listed, traced):
@@ -26,8 +26,8 @@ def verify(probes: Probes, listed: list[Parameter], traced: Traced, lifted: Op[.
 
 
 def _variants(
-    subject: Subject, listed: list[Parameter], traced: Traced
-) -> Iterator[tuple[Subject, list[Parameter]]]:
+    subject: Subject, listed: list[OpParameter], traced: Traced
+) -> Iterator[tuple[Subject, list[OpParameter]]]:
     if any(one.is_number for one in listed):
         # A scalar that has been a Python number may have decided a branch unseen.
         for factor, step in ((1.375, 1), (0.3125, -1), (-1.25, 3))[: 3 if traced.doubts else 1]:
@@ -46,7 +46,9 @@ def _moved(value: Any, factor: float, step: int) -> Any:
     return value * factor if value else 0.125 * step
 
 
-def _compare(probes: Probes, listed: list[Parameter], traced: Traced, lifted: Op[...], bench: Bench) -> None:
+def _compare(
+    probes: Probes, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench
+) -> None:
     subject = probes.subject
     reference = _as_reference(subject, listed, traced, lifted, bench)
     if not reference.subject.attempt(reference.subject.example, weights):
@@ -65,13 +67,13 @@ def _compare(probes: Probes, listed: list[Parameter], traced: Traced, lifted: Op
 
 
 def _as_reference(
-    subject: Subject, listed: list[Parameter], traced: Traced, lifted: Op[...], bench: Bench
+    subject: Subject, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench
 ) -> Reference:
     """The op on the subject's own slots, with state in the shape that the module gives it."""
     adapter = bench.adapter("numpy")
     slots = list(subject.slots)
     for one in listed:
-        if isinstance(one.value, Place):
+        if isinstance(one.value, SlotRef):
             slot = slots[one.value.slot]
             example = slot.example.reshape(traced.shapes.get(one.name, slot.example.shape))
             slots[one.value.slot] = slot._replace(example=example, like=None)

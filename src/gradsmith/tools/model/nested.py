@@ -1,11 +1,11 @@
-"""Finds and replaces the tensors in nested arguments and results, each by its path, such as `0.mask`."""
+"""Functions that find and replace the tensors in nested arguments and results, by a path such as `0.mask`."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-Kind = type | tuple[type, ...]
+from gradsmith.adapters.models import Types
 
 
 def arguments(args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
@@ -32,7 +32,7 @@ def items_of(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def leaves(value: Any, kind: Kind) -> dict[str, Any]:
+def leaves(value: Any, kind: Types) -> dict[str, Any]:
     """Everything of this kind in `value`, by path. A bare value has the path `0`."""
     found: dict[str, Any] = {}
 
@@ -44,13 +44,15 @@ def leaves(value: Any, kind: Kind) -> dict[str, Any]:
     return found
 
 
-def mapped(value: Any, kind: Kind, change: Callable[[str, Any], Any]) -> Any:
+def mapped(value: Any, kind: Types, change: Callable[[str, Any], Any]) -> Any:
     """`value` with each leaf changed. Only the containers in which something has changed are copied."""
     return _Walk(kind, change).visit(value, "")
 
 
 class _Walk:
-    def __init__(self, kind: Kind, change: Callable[[str, Any], Any]):
+    """One traversal of a nested value, which gives each leaf a path of its own and stops at cycles."""
+
+    def __init__(self, kind: Types, change: Callable[[str, Any], Any]):
         self._kind, self._change = kind, change
         self._paths: set[str] = set()
         self._open: set[int] = set()

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters.models import preserved
-from gradsmith.adapters.recording import Array, Tape
+from gradsmith.adapters import RECORDER, Recorder, Tensors
+from gradsmith.adapters.models import Array, Roots
+from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import progress
 from gradsmith.tools.model import nested
-from gradsmith.tools.model.tree import Tree
-from gradsmith.tools.record.content import Arrays, Call, Content, Module, Weight
-from gradsmith.tools.record.harness import Harness, Loan, Stage
+from gradsmith.tools.model.tree import tree_of
+from gradsmith.tools.record.content import Arrays, Content, RecordedCall, RecordedModule, Weight
+from gradsmith.tools.record.harness import Harness, Loan, Sandbox
 from gradsmith.tools.record.storage import DTYPES, Recording
 from gradsmith.tools.record.trial import Reading, Trial
 from gradsmith.tools.record.values import Opaque, Stored, neutral
@@ -26,53 +27,55 @@ def record(model: Any, *args: Any, kwargs: Mapping[str, Any] | None = None, seed
 
     `seed` fixes the upstream gradient and the model's own noise.
     """
-    tree = Tree(model, "`gs.record`", ("torch", "mindspore"))
+    tree = tree_of(model, "`gs.record`", RECORDER)
     if kwargs is not None and not (isinstance(kwargs, Mapping) and all(type(key) is str for key in kwargs)):
         raise GradsmithError(f"`kwargs` is a `{type(kwargs).__name__}`.\nPass a dict of keyword arguments.")
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
         raise GradsmithError(f"`seed` is {seed!r}.\nPass a whole number, from 0.")
-    stage, arrays = Stage(tree), Arrays()
-    with stage.entered():
-        harness = _harness(stage, arrays)
-        passes = partial(_Pass, harness, arrays, nested.arguments(args, kwargs or {}), int(seed))
+    sandbox, arrays, arguments = Sandbox(tree), Arrays(), nested.arguments(args, kwargs or {})
+    with Undo() as undo:
+        sandbox.open(undo)
+        harness = _harness(sandbox, arrays)
+        passes = partial(_RecordingPass, tree.adapter, harness, arrays, arguments, int(seed))
         calls = harness.content.calls = _faithful(passes).calls
         harness.ends = harness.content.ends()
         for index in progress.shown(harness.content.in_order_of_return(), "gs.record, calls"):
-            calls[index].skipped = calls[index].skipped or _replay(harness, index, arrays)
+            calls[index].skipped = calls[index].skipped or _replay(tree.adapter, harness, index, arrays)
     return Recording(harness.content)
 
 
-def _harness(stage: Stage, arrays: Arrays) -> Harness:
+def _harness(sandbox: Sandbox, arrays: Arrays) -> Harness:
     """The model as a port of itself."""
-    tree, api = stage.tree, stage.api
+    tree, adapter = sandbox.tree, sandbox.adapter
     modules = {
-        name: Module([], type(one).__name__, api.is_training(one)) for name, one in tree.modules.items()
+        name: RecordedModule([], type(one).__name__, adapter.is_training(one))
+        for name, one in tree.modules.items()
     }
     for name, first in tree.first_names.items():
         modules[first].names.append(name)
     loans = []
     for names, member in tree.members():
-        value = _store(api, arrays, member.tensor)
+        value = _store(adapter, arrays, member.tensor)
         if not isinstance(value, Stored):
             raise GradsmithError(
                 f"`{names[0]}` is a {value.kind}, which a recording cannot hold.\n"
                 f"Record a model whose weights are real numbers, and are in memory."
             )
-        loans.append(Loan(Weight(names, member.trainable, value), member, api.shape_of(member.tensor)))
+        loans.append(Loan(Weight(names, member.trainable, value), member, adapter.shape_of(member.tensor)))
     content = Content(
         tree.framework, [*modules.values()], [loan.weight for loan in loans], [], arrays.__getitem__
     )
-    return Harness(stage, content, tree.modules, loans)
+    return Harness(sandbox, content, tree.modules, loans)
 
 
-def _store(api: Any, arrays: Arrays, tensor: Any) -> Stored | Opaque:
-    values, dtype = api.to_numpy(tensor), api.dtype_of(tensor)
+def _store(adapter: Tensors, arrays: Arrays, tensor: Any) -> Stored | Opaque:
+    values, dtype = adapter.to_numpy(tensor), adapter.dtype_of(tensor)
     if values is None or dtype not in DTYPES:
         return Opaque("tensor without values" if values is None else f"{dtype} tensor")
     return Stored(arrays.add(values), dtype)
 
 
-def _faithful(passes: Callable[..., "_Pass"]) -> "_Pass":
+def _faithful(passes: Callable[..., "_RecordingPass"]) -> "_RecordingPass":
     """A recorded pass that gives the model's own result, although each call works on copies."""
     recorded, plain = passes().run(), passes().run(plain=True)
     if recorded.agrees_with(plain) or not plain.agrees_with(passes().run(plain=True)):
@@ -87,14 +90,14 @@ def _faithful(passes: Callable[..., "_Pass"]) -> "_Pass":
     return recorded
 
 
-def _replay(harness: Harness, index: int, arrays: Arrays) -> str | None:
+def _replay(adapter: Recorder, harness: Harness, index: int, arrays: Arrays) -> str | None:
     """Takes the call's own part of the weights' gradients, or says why the reference cannot repeat it."""
-    call, backend = harness.content.calls[index], harness.stage.backend
+    call = harness.content.calls[index]
     module = harness.modules[call.name]
-    state = backend.random_state()
+    state = adapter.random_state()
     try:
         trial = Trial(harness, index, module).run(compare_weights=False)
-        if backend.random_state() != state:
+        if adapter.random_state() != state:
             return "it draws random numbers"
         verdicts = judged(
             trial.readings, lambda nudge: Trial(harness, index, module, nudge).run(False).readings
@@ -104,71 +107,82 @@ def _replay(harness: Harness, index: int, arrays: Arrays) -> str | None:
     if any(verdict.wrong for verdict in verdicts):
         return "it is random, or depends on state besides its arguments and weights"
     shapes = {loan.weight.names[0]: loan.shape for loan in harness.loans_within(module)}
-    own = {loan.weight.names[0] for loan in harness.own_loans(module)}
+    direct = {loan.weight.names[0] for loan in harness.loans_of(module)}
     for name, gradient in trial.weight_grads.items():
-        if name in own or gradient.any():
+        if name in direct or gradient.any():
             call.weight_grads[name] = arrays.add(gradient.reshape(shapes[name]))
     return None
 
 
-class _Pass:
-    """The whole model, forward and backward. Modules named in `untouched` get their arguments as they are."""
+class _RecordingPass:
+    """One forward and backward of the whole model. Modules in `untouched` get their arguments uncopied."""
 
     def __init__(
-        self, harness: Harness, arrays: Arrays, arguments: Any, seed: int, untouched: Collection[str] = ()
+        self,
+        adapter: Recorder,
+        harness: Harness,
+        arrays: Arrays,
+        arguments: Any,
+        seed: int,
+        untouched: Collection[str] = (),
     ):
         self._harness, self._arrays, self._arguments = harness, arrays, arguments
         self._seed, self._untouched = seed, untouched
-        self._api, self._backend, self._tree = harness.stage.api, harness.stage.backend, harness.stage.tree
+        self._adapter, self._tree = adapter, harness.sandbox.tree
         self._names = {id(module): name for name, module in self._tree.modules.items()}
-        self._tape: Tape = self._backend.Tape(self._tree.model, True)
+        self._tape = adapter.tape(self._tree.model, True)
         self._open: list[int] = []
-        self.calls: list[Call] = []
+        self.calls: list[RecordedCall] = []
         self.results: list[Reading] = []
         # The modules that have changed their arguments.
         self.mutators: set[str] = set()
 
-    def run(self, plain: bool = False) -> "_Pass":
-        stage = self._harness.stage
-        stage.handler = None if plain else self._handle
-        self._backend.seed(self._seed)
-        with preserved(self._tree.modules.values()):
+    def run(self, plain: bool = False) -> "_RecordingPass":
+        sandbox = self._harness.sandbox
+        sandbox.handler = None if plain else self._handle
+        self._adapter.seed(self._seed)
+        with Undo() as undo:
+            undo.preserve(self._tree.modules.values())
             self._tape.run(partial(self._forward, plain), [])
-        stage.handler = None
+        sandbox.handler = None
         self._harness.prepare()
         return self
 
-    def agrees_with(self, other: "_Pass") -> bool:
+    def agrees_with(self, other: "_RecordingPass") -> bool:
         if [one.actual.shape for one in self.results] != [one.actual.shape for one in other.results]:
             return False
         readings = [a._replace(expected=b.actual) for a, b in zip(self.results, other.results, strict=True)]
         return not any(verdict.wrong for verdict in judged(readings, lambda nudge: []))
 
-    def _forward(self, plain: bool) -> list[tuple[Any, Array]]:
-        api, noise = self._api, np.random.default_rng(self._seed)
+    def _forward(self, plain: bool) -> Roots:
+        adapter, noise = self._adapter, np.random.default_rng(self._seed)
         args, kwargs = nested.split(
-            nested.mapped(self._arguments, api.TENSOR, lambda _, one: api.snapshot(one))
+            nested.mapped(self._arguments, adapter.tensor_type, lambda _, one: adapter.snapshot(one))
         )
-        tensors = nested.leaves(self._tree.model(*args, **kwargs), api.TENSOR)
+        tensors = nested.leaves(self._tree.model(*args, **kwargs), adapter.tensor_type)
         if not tensors:
             raise GradsmithError(
                 "The model's result holds no tensor, so there is nothing to go backward from.\n"
                 "Return tensors, alone or in tuples, lists, dicts or dataclasses."
             )
         for path, tensor in tensors.items():
-            if api.dtype_of(tensor) in DTYPES:
-                values = np.array(api.to_numpy(tensor))
-                self.results.append(Reading("forward", path, values, values, (api.dtype_of(tensor),)))
-        floats = [tensor for tensor in tensors.values() if api.dtype_of(tensor) in FLOAT_DTYPES and not plain]
-        return [(tensor, _upstream(noise, api.shape_of(tensor))) for tensor in floats]
+            if adapter.dtype_of(tensor) in DTYPES:
+                values = np.array(adapter.to_numpy(tensor))
+                self.results.append(Reading("forward", path, values, values, (adapter.dtype_of(tensor),)))
+        floats = [
+            tensor for tensor in tensors.values() if adapter.dtype_of(tensor) in FLOAT_DTYPES and not plain
+        ]
+        return [(tensor, _upstream(noise, adapter.shape_of(tensor))) for tensor in floats]
 
     def _handle(
         self, module: Any, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         arguments = nested.arguments(args, kwargs)
-        call = Call(self._names[id(module)], self._open[-1] if self._open else None, self._neutral(arguments))
+        call = RecordedCall(
+            self._names[id(module)], self._open[-1] if self._open else None, self._neutral(arguments)
+        )
         # A checkpoint that runs a call again must find the same graph, but nothing is kept of that.
-        is_repeat = self._api.backward_pass() is not None
+        is_repeat = self._adapter.backward_pass() is not None
         is_untouched = call.name in self._untouched and bool(self.calls)
         if not is_untouched:
             arguments = self._tapped(arguments, call.arguments, everything=not self.calls)
@@ -192,12 +206,12 @@ class _Pass:
         return result if is_untouched else self._tapped(result, call.result, everything=is_fed)
 
     def _neutral(self, value: Any) -> Any:
-        return neutral(value, self._api.TENSOR, partial(_store, self._api, self._arrays))
+        return neutral(value, self._adapter.tensor_type, partial(_store, self._adapter, self._arrays))
 
     def _has_changed(self, recorded: Any, arguments: Any) -> bool:
-        before, after = nested.leaves(recorded, Stored), nested.leaves(arguments, self._api.TENSOR)
+        before, after = nested.leaves(recorded, Stored), nested.leaves(arguments, self._adapter.tensor_type)
         return before.keys() != after.keys() or not all(
-            np.array_equal(self._arrays[stored.key], self._api.to_numpy(after[path]), equal_nan=True)
+            np.array_equal(self._arrays[stored.key], self._adapter.array(after[path]), equal_nan=True)
             for path, stored in before.items()
         )
 
@@ -209,7 +223,7 @@ class _Pass:
             stored = places.get(path)
             if stored is None or stored.dtype not in FLOAT_DTYPES:
                 return tensor
-            if not everything and not self._backend.needs_gradient(tensor):
+            if not everything and not self._adapter.needs_gradient(tensor):
                 return tensor
             copy = self._tape.tap(
                 tensor, lambda gradient: setattr(stored, "grad", self._arrays.add(gradient))
@@ -219,7 +233,7 @@ class _Pass:
             stored.grad = self._arrays.add(np.zeros_like(self._arrays[stored.key]))
             return copy
 
-        return nested.mapped(value, self._api.TENSOR, tap)
+        return nested.mapped(value, self._adapter.tensor_type, tap)
 
 
 def _upstream(noise: np.random.Generator, shape: tuple[int, ...]) -> Array:

@@ -1,4 +1,4 @@
-"""What a recording holds. docs/diff.md describes each field, as part of the file format."""
+"""The content of a recording. docs/diff.md describes each field, as part of the file format."""
 
 import hashlib
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters.recording import Array
+from gradsmith.adapters.models import Array
 from gradsmith.tools.record.values import Stored
 
 
 @dataclass
-class Module:
+class RecordedModule:
+    """A module of the reference, under all its names."""
+
     names: list[str]
     type: str
     training: bool
@@ -28,7 +30,9 @@ class Weight:
 
 
 @dataclass
-class Call:
+class RecordedCall:
+    """One call of a module of the reference."""
+
     name: str
     parent: int | None
     arguments: dict[Any, Any]
@@ -43,12 +47,12 @@ class Call:
 
 @dataclass
 class Content:
-    """`calls` are in the order in which they began, so each is followed by all those inside it."""
+    """A recording's data. `calls` are in the order in which they began, so inner ones follow their caller."""
 
     framework: str
-    modules: list[Module]
+    modules: list[RecordedModule]
     weights: list[Weight]
-    calls: list[Call]
+    calls: list[RecordedCall]
     read: Callable[[str], Array]
 
     def ends(self) -> list[int]:
@@ -65,7 +69,7 @@ class Content:
 
 
 class Arrays(dict[str, Array]):
-    """Holds equal arrays once: most results are also the next call's argument."""
+    """A store that holds equal arrays once: most results are also the next call's argument."""
 
     def add(self, values: Array) -> str:
         values = np.asarray(values, order="C")

@@ -1,13 +1,12 @@
-"""Lends a model a recording's weights and modes, so that it can run the recorded calls one by one."""
+"""The loan of a recording's weights and modes to a model, which then runs the recorded calls one by one."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from gradsmith.adapters.models import Member, preserved
-from gradsmith.adapters.recording import Array
-from gradsmith.runtime import dispatch
+from gradsmith.adapters import Replayer
+from gradsmith.adapters.models import Array, Member
+from gradsmith.adapters.undo import Undo
 from gradsmith.tools.model.tree import Tree, parent_of
 from gradsmith.tools.record.content import Content, Weight
 
@@ -23,26 +22,21 @@ class Loan(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Stage:
+class Sandbox:
     """A model whose every module call goes to `handler`. Whatever it does meanwhile is undone."""
 
-    def __init__(self, tree: Tree):
-        self.tree, self.api = tree, tree.api
-        self.backend: Any = dispatch.load(tree.framework, "tools.recording")
+    def __init__(self, tree: Tree[Replayer]):
+        self.tree, self.adapter = tree, tree.adapter
         self.handler: Handler | None = None
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
+    def open(self, undo: Undo) -> None:
         modules = list(self.tree.modules.values())
-        with ExitStack() as stack:
-            stack.enter_context(preserved(modules))
-            stack.enter_context(
-                self.backend.borrowed(modules, [one.tensor for _, one in self.tree.members()])
-            )
-            stack.enter_context(self.api.eagerly())
-            for module in modules:
-                stack.enter_context(self.api.intercepted(module, partial(self._around, module)))
-            yield
+        undo.preserve(modules)
+        self.adapter.keep_generator(undo)
+        self.adapter.borrow(modules, [one.tensor for _, one in self.tree.members()], undo)
+        self.adapter.run_eagerly(undo)
+        for module in modules:
+            self.adapter.intercept(module, partial(self._around, module), undo)
 
     def _around(
         self, module: Any, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -51,10 +45,10 @@ class Stage:
 
 
 class Harness:
-    """`modules` maps recorded names, the later ones of a shared module too, to the model's own modules."""
+    """A sandbox paired with a recording. `modules` maps each recorded name to the model's module."""
 
-    def __init__(self, stage: Stage, content: Content, modules: Mapping[str, Any], loans: list[Loan]):
-        self.stage, self.content, self.modules = stage, content, modules
+    def __init__(self, sandbox: Sandbox, content: Content, modules: Mapping[str, Any], loans: list[Loan]):
+        self.sandbox, self.content, self.modules = sandbox, content, modules
         self.ends = content.ends()
         self.recorded = {module.names[0]: module for module in content.modules}
         # By the id of the model's tensor.
@@ -75,25 +69,25 @@ class Harness:
             for one in self.counterparts(name)
         }
         by_name: dict[str, bool] = {}
-        for name, module in self.stage.tree.modules.items():
+        for name, module in self.sandbox.tree.modules.items():
             # A module that only the port has follows its parent.
             by_name[name] = modes.get(id(module), by_name.get(parent_of(name), False))
-            self.stage.backend.set_training(module, by_name[name])
+            self.sandbox.adapter.set_training(module, by_name[name])
 
     def assign(self, loan: Loan, change: Callable[[Array], Array] = lambda values: values) -> None:
         values = change(self.content.read(loan.weight.value.key))
-        self.stage.backend.assign(loan.member.tensor, values.reshape(loan.shape))
+        self.sandbox.adapter.assign(loan.member.tensor, values.reshape(loan.shape))
 
-    def own_loans(self, module: Any) -> list[Loan]:
-        found = (self.loans.get(id(member.tensor)) for member in self.stage.api.members(module))
+    def loans_of(self, module: Any) -> list[Loan]:
+        found = (self.loans.get(id(member.tensor)) for member in self.sandbox.adapter.members(module))
         return [loan for loan in found if loan is not None]
 
     def loans_within(self, module: Any) -> list[Loan]:
         seen, stack, found = {id(module)}, [module], {}
         while stack:
             current = stack.pop()
-            found.update({id(loan): loan for loan in self.own_loans(current)})
-            children = {id(child): child for child in self.stage.api.children(current).values()}
+            found.update({id(loan): loan for loan in self.loans_of(current)})
+            children = {id(child): child for child in self.sandbox.adapter.children(current).values()}
             stack += [child for key, child in children.items() if key not in seen]
             seen.update(children)
         return list(found.values())

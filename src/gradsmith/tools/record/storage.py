@@ -17,7 +17,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import files
 from gradsmith.tools.model import nested
-from gradsmith.tools.record.content import Call, Content, Module, Weight
+from gradsmith.tools.record.content import Content, RecordedCall, RecordedModule, Weight
 from gradsmith.tools.record.values import Stored, from_json, to_json
 
 FORMAT, VERSION = "gradsmith-recording", 1
@@ -27,7 +27,7 @@ _AGAIN = "Copy it again, or make a new one with `gs.record(model, x).save(path)`
 
 
 class Recording:
-    """What `gs.record` returns. Pass it to `gs.diff`, or save it for another environment."""
+    """The result of `gs.record`. Pass it to `gs.diff`, or save it for another environment."""
 
     def __init__(self, content: Content):
         self._content = content
@@ -124,7 +124,7 @@ def _to_manifest(content: Content) -> dict[str, Any]:
 
 def _from_manifest(manifest: Any, read: Any) -> Content:
     modules = [
-        Module(_names(one), _typed(one["type"], str), _typed(one["training"], bool))
+        RecordedModule(_names(one), _typed(one["type"], str), _typed(one["training"], bool))
         for one in manifest["modules"]
     ]
     weights = [
@@ -132,7 +132,7 @@ def _from_manifest(manifest: Any, read: Any) -> Content:
         for one in manifest["weights"]
     ]
     calls = [
-        Call(
+        RecordedCall(
             _typed(one["name"], str),
             _typed(one["parent"], int | None),
             _typed(from_json(one["arguments"]), dict),

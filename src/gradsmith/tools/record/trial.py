@@ -1,4 +1,4 @@
-"""Runs one recorded call alone, with its children's recorded results in their place.
+"""A trial: one recorded call run alone, with its children's recorded results in their place.
 
 To the call's own code, a child's result is one more argument, and a child's argument one more result. So
 forward gives both kinds of result, and backward, from the recorded gradients of both, gives the gradients of
@@ -9,40 +9,39 @@ import copy
 import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.models import preserved
-from gradsmith.adapters.recording import Array, Tape
+from gradsmith.adapters.models import Array, Roots
+from gradsmith.adapters.undo import Undo
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import label
 from gradsmith.tools.record.harness import Harness, Loan
 from gradsmith.tools.record.values import Stored
 
-Kind = Literal["forward", "input-grad", "parameter-grad"]
+ReadingKind = Literal["forward", "input-grad", "parameter-grad"]
 Nudge = Callable[[Array], Array]
 
 
 class Reading(NamedTuple):
     """One array of the reference's, and what the model gave for it."""
 
-    kind: Kind
+    kind: ReadingKind
     what: str
     expected: Array
     actual: Array
     dtypes: tuple[str, ...]
 
 
-class Mismatch(Exception):
+class Unpaired(Exception):
     """The model's tensors cannot be paired with the recorded ones."""
 
 
 class Trial:
-    """`nudge` changes every float array that goes in.
+    """One run of the recorded call `index` on `module`. `nudge` changes every float array that goes in.
 
     Where the reference has detached a child's argument, there is no gradient to go backward from. For the
     children in `probed` one is made up, so that a port which lets it through is caught.
@@ -58,10 +57,10 @@ class Trial:
     ):
         self._harness, self._index, self._module = harness, index, module
         self._nudge, self._probed = nudge, probed
-        self._content, self._api = harness.content, harness.stage.api
+        self._content, self._adapter = harness.content, harness.sandbox.adapter
         self._call = harness.content.calls[index]
         training = harness.recorded[self._call.name].training
-        self._tape: Tape = harness.stage.backend.Tape(module, training)
+        self._tape = self._adapter.tape(module, training)
         self.readings: list[Reading] = []
         # By weight. Only `run` with `compare_weights` makes readings of these.
         self.weight_grads: dict[str, Array] = {}
@@ -75,24 +74,24 @@ class Trial:
         # The children with a detached argument, whose results have a gradient here. They are worth probing.
         self.suspects: set[int] = set()
         self._served: list[tuple[Any, int, list[Array]]] = []
-        self._roots: list[tuple[Any, Array]] = []
+        self._roots: Roots = []
         self._taps: list[tuple[str, Stored]] = []
         self._gradients: dict[int, Array] = {}
         self._ran: dict[int, Any] = {}
-        self._undo = ExitStack()
+        self._undo = Undo()
 
     def run(self, compare_weights: bool = True) -> "Trial":
         harness = self._harness
         learned = self._learned()
         loans = [loan for loan in learned if loan.member.trainable]
         with self._undo:
-            for loan in harness.own_loans(self._module) if self._nudge else ():
+            for loan in harness.loans_of(self._module) if self._nudge else ():
                 self._undo.callback(harness.assign, loan)
                 harness.assign(loan, partial(self._nudged, dtype=loan.weight.value.dtype))
             # Their hooks lead back here, in a cycle through the graph that the garbage collector cannot see.
             self._undo.callback(self._roots.clear)
-            harness.stage.handler = self._handle
-            self._undo.callback(setattr, harness.stage, "handler", None)
+            harness.sandbox.handler = self._handle
+            self._undo.callback(setattr, harness.sandbox, "handler", None)
             gradients = self._tape.run(self._forward, [loan.member.tensor for loan in loans])
         for number, (what, stored) in enumerate(self._taps):
             expected = self._content.read(stored.grad or "")
@@ -125,19 +124,19 @@ class Trial:
             if keys or (actual is not None and actual.any()):
                 expected = sum(map(self._content.read, keys), np.zeros((), np.float32)).reshape(-1)
                 actual = np.zeros_like(expected) if actual is None else actual
-                dtypes = loan.weight.value.dtype, self._api.dtype_of(loan.member.tensor)
+                dtypes = loan.weight.value.dtype, self._adapter.dtype_of(loan.member.tensor)
                 expected = np.broadcast_to(expected, actual.shape)
                 self.readings.append(
                     Reading("parameter-grad", f"the gradient of `{name}`", expected, actual, dtypes)
                 )
 
-    def _forward(self) -> list[tuple[Any, Array]]:
+    def _forward(self) -> Roots:
         arguments = self._made(self._call.arguments, "the gradient of its argument `{}`")
-        args, kwargs = _fitted(self._harness.stage.backend.entry(self._module), *nested.split(arguments))
+        args, kwargs = _fitted(self._adapter.forward_of(self._module), *nested.split(arguments))
         result = self._module(*args, **kwargs)
         pairs = self._take(self._call.result, result, "its result `{}`")
-        if not self._call.inline and len(pairs) == len(nested.leaves(result, self._api.TENSOR)):
-            template = nested.mapped(result, self._api.TENSOR, lambda path, _: pairs[path])
+        if not self._call.inline and len(pairs) == len(nested.leaves(result, self._adapter.tensor_type)):
+            template = nested.mapped(result, self._adapter.tensor_type, lambda path, _: pairs[path])
             self._harness.templates[self._index] = template
         return self._roots
 
@@ -145,7 +144,7 @@ class Trial:
         self, module: Any, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         arguments = nested.arguments(args, kwargs)
-        if self._api.backward_pass() is not None:
+        if self._adapter.backward_pass() is not None:
             inner = self._repeated(module, arguments)
         else:
             # The first call is the one on trial.
@@ -187,7 +186,8 @@ class Trial:
 
     def _repeated(self, module: Any, arguments: dict[Any, Any]) -> int | None:
         """The call that a checkpoint is running again."""
-        arrays = list(map(self._api.to_numpy, nested.leaves(arguments, self._api.TENSOR).values()))
+        tensors = nested.leaves(arguments, self._adapter.tensor_type)
+        arrays: list[Any] = [self._adapter.to_numpy(tensor) for tensor in tensors.values()]
         served = [(inner, seen) for other, inner, seen in self._served if other is module]
         equal = [inner for inner, seen in served if all(map(np.array_equal, seen, arrays))]
         return next(iter(equal), served[0][0] if served else None)
@@ -196,9 +196,9 @@ class Trial:
         """The next trial must not see what this one does to a module's attributes and running statistics."""
         if id(module) not in self._ran:
             self._ran[id(module)] = module
-            for loan in self._harness.own_loans(module):
+            for loan in self._harness.loans_of(module):
                 self._undo.callback(self._harness.assign, loan)
-            self._undo.enter_context(preserved([module]))
+            self._undo.preserve([module])
 
     def _nudged(self, values: Array, dtype: str) -> Array:
         return self._nudge(values) if self._nudge and dtype in FLOAT_DTYPES else values
@@ -207,13 +207,12 @@ class Trial:
         """`recorded` with real tensors in it. Their gradients are compared where the reference has one."""
 
         def make(path: str, stored: Stored) -> Any:
-            tensor = self._tape.constant(
-                self._nudged(self._content.read(stored.key), stored.dtype), stored.dtype
-            )
+            values = self._nudged(self._content.read(stored.key), stored.dtype)
+            tensor = self._tape.constant(values, stored.dtype)
             if stored.dtype not in FLOAT_DTYPES or (stored.grad is None and also is None):
                 return tensor
             number = None
-            if stored.grad is not None and self._api.backward_pass() is None:
+            if stored.grad is not None and self._adapter.backward_pass() is None:
                 number = len(self._taps)
                 self._taps.append((what.replace("{}", path), stored))
             tapped = self._tape.tap(tensor, partial(deliver, number))
@@ -229,16 +228,16 @@ class Trial:
 
     def _take(self, recorded: Any, given: Any, what: str, probe: bool = False) -> dict[str, Stored]:
         """Reads the tensors that the model has made, and goes backward from them later."""
-        tensors = nested.leaves(given, self._api.TENSOR)
+        tensors = nested.leaves(given, self._adapter.tensor_type)
         pairs = _paired(nested.leaves(recorded, Stored), tensors, what)
         for path, stored in pairs.items():
             tensor, place = tensors[path], what.replace("{}", path)
-            expected, actual = self._content.read(stored.key), np.array(self._api.to_numpy(tensor))
+            expected, actual = self._content.read(stored.key), np.array(self._adapter.to_numpy(tensor))
             if actual.shape != expected.shape and not actual.size == expected.size == 1:
-                raise Mismatch(
+                raise Unpaired(
                     f"The shape of {place} is {actual.shape}, and the reference's {expected.shape}."
                 )
-            dtype = self._api.dtype_of(tensor)
+            dtype = self._adapter.dtype_of(tensor)
             self.readings.append(Reading("forward", place, expected, actual, (stored.dtype, dtype)))
             if stored.grad is not None and dtype in FLOAT_DTYPES:
                 upstream = self._nudged(self._content.read(stored.grad), stored.dtype)
@@ -258,13 +257,13 @@ def _paired(recorded: Mapping[str, Stored], given: Mapping[str, Any], what: str)
         others = iter(stored for path, stored in recorded.items() if path not in given)
         return {path: recorded.get(path) or next(others) for path in given}
     missing = next(path for path in recorded if path not in given)
-    raise Mismatch(f"It lacks {what.replace('{}', missing)}: there are only the tensors {list(given)}.")
+    raise Unpaired(f"It lacks {what.replace('{}', missing)}: there are only the tensors {list(given)}.")
 
 
-def _fitted(entry: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _fitted(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Keywords that the module does not know go by position."""
     try:
-        inspect.signature(entry).bind(*args, **kwargs)
+        inspect.signature(forward).bind(*args, **kwargs)
     except TypeError:
         return (*args, *kwargs.values()), {}
     except ValueError:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsmith.adapters.models import Types
 from gradsmith.tools.model import nested
 
 PLAIN = (type(None), bool, int, float, str)
@@ -23,14 +24,14 @@ class Stored:
 
 
 class Opaque:
-    """Stands for a value that a recording cannot hold."""
+    """A placeholder for a value that a recording cannot hold."""
 
     def __init__(self, kind: str):
         self.kind = kind
 
 
 class Fields(dict[Any, Any]):
-    """Stands for a dataclass, whose class is not at hand. Fields are read as attributes, keys or indices."""
+    """A stand-in for a dataclass whose class is not at hand. Fields are attributes, keys or indices."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -45,7 +46,7 @@ class Fields(dict[Any, Any]):
 
 
 def neutral(
-    value: Any, tensor: type, store: Callable[[Any], Any], above: frozenset[int] = frozenset()
+    value: Any, tensor: Types, store: Callable[[Any], Any], above: frozenset[int] = frozenset()
 ) -> Any:
     """`value` in built-in containers, with what `store` gives in place of each tensor."""
     if isinstance(value, tensor):

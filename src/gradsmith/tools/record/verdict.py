@@ -1,4 +1,4 @@
-"""Decides whether a trial's readings are the reference's, but for rounding."""
+"""The judgement of whether a trial's readings are the reference's, but for rounding."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.recording import Array
+from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.record.trial import Nudge, Reading
 
@@ -17,8 +17,8 @@ _FOR_GRADIENTS = 4
 _ROUNDS = 4
 
 
-class Verdict(NamedTuple):
-    """`error` is the largest that is not excused. `wrong` and `excused` count elements."""
+class ReadingVerdict(NamedTuple):
+    """The outcome for one reading: its largest error that is not excused, and counts of elements."""
 
     reading: Reading
     error: float
@@ -29,7 +29,9 @@ class Verdict(NamedTuple):
     worst: int
 
 
-def judged(readings: Sequence[Reading], again: Callable[[Nudge | None], Sequence[Reading]]) -> list[Verdict]:
+def judged(
+    readings: Sequence[Reading], again: Callable[[Nudge | None], Sequence[Reading]]
+) -> list[ReadingVerdict]:
     """`again` repeats the trial. An element is excused if inputs within rounding give the reference's value.
 
     That covers a rounding or a threshold that falls the other way, and a sum that cancels to mere noise.
@@ -108,9 +110,9 @@ class _Band:
             (self._low - self._slack <= self._expected) & (self._expected <= self._high + self._slack)
         )
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ReadingVerdict:
         error = float(self._errors.max(initial=self._error_of_rest, where=self._is_wrong))
         worst = int(self._places[np.argmax(np.where(self._is_wrong, self._errors, 0))]) if self.wrong else 0
-        return Verdict(
+        return ReadingVerdict(
             self._reading, error, self._tolerance, self.wrong, self._places.size - self.wrong, worst
         )

@@ -1,4 +1,4 @@
-"""Takes each call's gradients from hooks on the nodes of the autograd graph.
+"""The gradients of each call, taken from hooks on the nodes of the autograd graph.
 
 A hook on an input would see the gradient from all its consumers. So we find the nodes that the call itself
 has made and that lead to the input, and add up what they send. The graph stays as it is.
@@ -14,16 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters.watching import LEAF, Base, Edge
+from gradsmith.adapters import Watcher
+from gradsmith.adapters.watching import LEAF, Edge, ViewBase
 from gradsmith.tools.model.tree import parent_of
-from gradsmith.tools.watch.journal import Call, Event, Journal, Step
+from gradsmith.tools.watch.journal import Event, Journal, TrainingStep, WatchedCall
 from gradsmith.tools.watch.nonfinite import Origins
 from gradsmith.tools.watch.statistics import Measurer, Statistics, size_of, unscaled
 
 Convert = Callable[[Any], Any]
 
 
-class _Pass:
+class _BackwardPass:
+    """The state of one running backward pass."""
+
     def __init__(self, scale: float | None, is_full: bool):
         self.scale, self.is_full = scale, is_full
         # The calls that wait for more of their inputs' gradient, innermost last.
@@ -31,34 +34,34 @@ class _Pass:
         self.is_finite = True
 
 
-class Passes:
+class BackwardPasses:
     """The backward passes that are running. Those of checkpoints nest."""
 
-    def __init__(self, journal: Journal, origins: Origins, measure: Measurer, api: Any, hooks: Any):
+    def __init__(self, journal: Journal, origins: Origins, measure: Measurer, adapter: Watcher):
         self.journal, self._origins, self._measure = journal, origins, measure
-        self.api, self.hooks = api, hooks
-        self._running: dict[int, _Pass] = {}
+        self.adapter = adapter
+        self._running: dict[int | None, _BackwardPass] = {}
         self.ran = False
         # The keys of the leaves that the watched calls lead to.
         self.leaves: set[Hashable] = set()
 
-    def current(self) -> _Pass:
-        number = self.api.backward_pass()
+    def current(self) -> _BackwardPass:
+        number = self.adapter.backward_pass()
         if number not in self._running:
             scaler = self.journal.options.scaler
-            scale = None if scaler is None else self.hooks.scale_of(scaler)
-            self._running[number] = _Pass(scale, self.hooks.is_full_pass())
+            scale = None if scaler is None else self.adapter.scale_of(scaler)
+            self._running[number] = _BackwardPass(scale, self.adapter.is_full_pass())
             self.ran = self.journal.saw_backward = True
             self.journal.expects_grads |= self._running[number].is_full
-            self.hooks.after_pass(partial(self._end, number))
+            self.adapter.after_pass(partial(self._end, number))
         return self._running[number]
 
-    def _end(self, number: int) -> None:
+    def _end(self, number: int | None) -> None:
         if number in self._running:
             self._settle(self._running[number])
             del self._running[number]
 
-    def _settle(self, running: _Pass) -> None:
+    def _settle(self, running: _BackwardPass) -> None:
         for flow in reversed(list(running.waiting)):
             flow.finish()
 
@@ -70,13 +73,15 @@ class Passes:
         self._running.clear()
         self.leaves.clear()
 
-    def log(self, step: Step, hook: str, name: str) -> None:
-        step.events.append(Event(hook, name, self.hooks.grad_enabled()))
+    def log(self, step: TrainingStep, hook: str, name: str) -> None:
+        step.events.append(Event(hook, name, self.adapter.grad_enabled()))
 
     def measure(self, gradient: Any) -> Statistics:
         return unscaled(self._measure(gradient), self.current().scale or 1)
 
-    def check(self, figures: Statistics, maker: Call | str, place: str, is_summed: bool = False) -> None:
+    def check(
+        self, figures: Statistics, maker: WatchedCall | str, place: str, is_summed: bool = False
+    ) -> None:
         """`is_summed`: the gradient has come from several calls, whose own shares may show the cause."""
         running = self.current()
         if not figures.nonfinite or not running.is_finite:
@@ -87,13 +92,13 @@ class Passes:
             running.is_finite = False
             self._origins.gradient(maker, figures, place, running.scale)
 
-    def parameter(self, step: Step, name: str, key: Hashable, gradient: Any) -> None:
+    def parameter(self, step: TrainingStep, name: str, key: Hashable, gradient: Any) -> None:
         self.log(step, "post_accumulate_grad", name)
         self.journal.expects_grads = True
         # The user's own hook may have taken the gradient already.
         figures = None if gradient is None else self.measure(gradient)
         is_zero = figures is not None and figures.zeros == size_of(figures)
-        if is_zero and self.hooks.ZEROS_FOR_UNUSED and key not in self.leaves:
+        if is_zero and self.adapter.zeros_for_unused and key not in self.leaves:
             return
         self.journal.reached.add(name)
         if figures is None:
@@ -108,7 +113,7 @@ class Passes:
 class Tap:
     """The gradient of one result, which a call and the parents that hand it on have in common."""
 
-    def __init__(self, passes: Passes, step: Step, edge: Edge, base: Base | None):
+    def __init__(self, passes: BackwardPasses, step: TrainingStep, edge: Edge, base: ViewBase | None):
         self._passes = passes
         self.listeners: list[tuple[Flow, str]] = []
         self.base_key = base.edge.key if base else None
@@ -134,9 +139,9 @@ class Tap:
 class Flow:
     """One call's part in a backward pass."""
 
-    def __init__(self, passes: Passes, step: Step, call: Call):
+    def __init__(self, passes: BackwardPasses, step: TrainingStep, call: WatchedCall):
         self._passes, self._step, self.call = passes, step, call
-        self._pass: _Pass | None = None
+        self._pass: _BackwardPass | None = None
         # The paths of each input, and how many edges lead to it.
         self._paths: dict[Hashable, list[str]] = {}
         self._edges: Counter[Hashable] = Counter()
@@ -167,19 +172,19 @@ class Flow:
     def _consumers(
         self, roots: Iterable[Any], since: int, targets: Mapping[Hashable, Any]
     ) -> Iterator[tuple[Any, list[tuple[int, Any]]]]:
-        hooks, seen, stack = self._passes.hooks, set(), list(roots)
+        adapter, seen, stack = self._passes.adapter, set(), list(roots)
         while stack:
             node = stack.pop()
-            serial = hooks.serial_of(node)
-            if serial == LEAF and hooks.ZEROS_FOR_UNUSED:
-                self._passes.leaves.add(hooks.key_of(node, 0))
+            serial = adapter.serial_of(node)
+            if serial == LEAF and adapter.zeros_for_unused:
+                self._passes.leaves.add(adapter.key_of(node, 0))
             if not since <= serial < LEAF or serial in seen:
                 continue
             seen.add(serial)
             found = []
             for index, (source, slot) in enumerate(node.next_functions):
                 if source is not None:
-                    target = targets.get(hooks.key_of(source, slot))
+                    target = targets.get(adapter.key_of(source, slot))
                     if target is None:
                         stack.append(source)
                     else:
@@ -187,7 +192,7 @@ class Flow:
             if found:
                 yield node, found
 
-    def _begin(self) -> _Pass:
+    def _begin(self) -> _BackwardPass:
         running = self._passes.current()
         if running is not self._pass:
             self._pass = running
@@ -204,7 +209,7 @@ class Flow:
         if self.compared is not None and path == self.compared[1] and not np.isnan(figures.norm):
             self._live = size_of(figures) - figures.zeros
             if self._live and figures.zeros:
-                self._mask = self._passes.api.to_numpy(gradient) != 0
+                self._mask = self._passes.adapter.to_numpy(gradient) != 0
 
     def bypass(self, path: str, figures: Statistics) -> None:
         """A view of an input has been modified in place, so its gradient skips the call's own nodes."""
@@ -223,7 +228,9 @@ class Flow:
         for index, key, convert in parts:
             if gradients[index] is not None:
                 part = convert(gradients[index])
-                self._sums[key] = self._passes.hooks.add(self._sums[key], part) if key in self._sums else part
+                self._sums[key] = (
+                    self._passes.adapter.add(self._sums[key], part) if key in self._sums else part
+                )
             self._missing[key] -= 1
             if not self._missing[key] and key in self._sums:
                 self._publish(key, self._sums.pop(key))
@@ -240,7 +247,7 @@ class Flow:
         if self._live and self.compared is not None and self.compared[0] in paths:
             stopped = figures.zeros
             if stopped and self._mask is not None:
-                stopped = int(np.count_nonzero(self._mask & (self._passes.api.to_numpy(gradient) == 0)))
+                stopped = int(np.count_nonzero(self._mask & (self._passes.adapter.to_numpy(gradient) == 0)))
             self.call.blocked = stopped / self._live
             self.call._live = self._live, size_of(figures) - figures.zeros
         self._passes.check(figures, self.call, f"the gradient of its argument `{paths[0]}`")

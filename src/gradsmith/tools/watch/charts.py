@@ -8,7 +8,7 @@ from gradsmith.tools.model.tree import label
 from gradsmith.tools.report import page
 from gradsmith.tools.report.layout import Figure, figure
 from gradsmith.tools.watch import health, tables
-from gradsmith.tools.watch.journal import Call, Journal
+from gradsmith.tools.watch.journal import Journal, WatchedCall
 from gradsmith.tools.watch.statistics import Statistics
 
 # The plot's edges, in a picture of 960 by 250.
@@ -36,7 +36,7 @@ def of_journal(journal: Journal) -> list[Figure]:
     ]
 
 
-def _depth(calls: list[Call]) -> dict[str, Any]:
+def _depth(calls: list[WatchedCall]) -> dict[str, Any]:
     norms = [(call, tables.norm_of(call.output_grads.values())) for call in calls if call.output_grads]
     norms = [(call, norm) for call, norm in norms if call._is_leaf] or norms
     if not norms:
@@ -73,7 +73,7 @@ def _depth(calls: list[Call]) -> dict[str, Any]:
     }
 
 
-def _memory(by_module: Mapping[str, list[Call]]) -> dict[str, Any]:
+def _memory(by_module: Mapping[str, list[WatchedCall]]) -> dict[str, Any]:
     sizes = [(label(name), tables.summary(calls).saved_bytes or 0) for name, calls in by_module.items()]
     sizes = sorted((pair for pair in sizes if pair[1]), key=lambda pair: -pair[1])
     if not sizes:
@@ -88,7 +88,7 @@ def _memory(by_module: Mapping[str, list[Call]]) -> dict[str, Any]:
     }
 
 
-def _histograms(by_module: Mapping[str, list[Call]], journal: Journal) -> dict[str, Any]:
+def _histograms(by_module: Mapping[str, list[WatchedCall]], journal: Journal) -> dict[str, Any]:
     results = [
         (label(name), _bars(calls[-1].outputs.get(path)), _bars(calls[-1].output_grads.get(path)))
         for name, calls in by_module.items()

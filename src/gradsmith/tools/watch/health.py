@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from gradsmith.adapters import Watcher
 from gradsmith.tools.model.tree import Tree, label, parent_of
 from gradsmith.tools.report import Finding, Severity
-from gradsmith.tools.watch.journal import KEPT_CALLS, Call, Journal, Step
+from gradsmith.tools.watch.journal import KEPT_CALLS, Journal, TrainingStep, WatchedCall
 from gradsmith.tools.watch.statistics import Statistics
 
 # ReLU and dropout block about half, and a sparse code much more.
@@ -17,7 +18,7 @@ VANISHING, EXPLODING = 1e-6, 1e4
 HUGE = 1e6
 
 
-def of_step(step: Step) -> Iterator[Finding]:
+def of_step(step: TrainingStep) -> Iterator[Finding]:
     by_module = calls_by_module(step.calls)
     yield from _blocked(by_module, step.grads)
     gradients = (
@@ -31,8 +32,8 @@ def of_step(step: Step) -> Iterator[Finding]:
         yield from _exploding(step, top)
 
 
-def calls_by_module(calls: list[Call]) -> dict[str, list[Call]]:
-    result: dict[str, list[Call]] = {}
+def calls_by_module(calls: list[WatchedCall]) -> dict[str, list[WatchedCall]]:
+    result: dict[str, list[WatchedCall]] = {}
     for call in calls:
         result.setdefault(call.name, []).append(call)
     return result
@@ -42,24 +43,26 @@ def largest_norm(gradients: Mapping[str, Statistics]) -> float:
     return max((figures.norm for figures in gradients.values() if figures.norm > 0), default=0.0)
 
 
-def blocked_share(calls: list[Call]) -> float | None:
+def blocked_share(calls: list[WatchedCall]) -> float | None:
     arriving = sum(call._live[0] for call in calls if call.blocked is not None)
     return sum((call.blocked or 0) * call._live[0] for call in calls) / arriving if arriving else None
 
 
-def _is_blocked(calls: list[Call]) -> bool:
+def _is_blocked(calls: list[WatchedCall]) -> bool:
     # A module that moves its elements about, such as a shift, may only seem to block a sparse gradient.
     arriving, leaving = (sum(call._live[side] for call in calls) for side in (0, 1))
     return (blocked_share(calls) or 0) >= BLOCKED and leaving <= arriving * (1 - BLOCKED) + 1e-9
 
 
-def _blocked(by_module: Mapping[str, list[Call]], grads: Mapping[str, Statistics]) -> Iterator[Finding]:
-    guilty: dict[str, list[Call]] = {}
+def _blocked(
+    by_module: Mapping[str, list[WatchedCall]], grads: Mapping[str, Statistics]
+) -> Iterator[Finding]:
+    guilty: dict[str, list[WatchedCall]] = {}
     for name, calls in by_module.items():
         alone = [call for call in calls if call._live[0] >= _ENOUGH and _is_blocked([call])]
         if found := calls if _is_blocked(calls) else alone:
             guilty[name] = found
-    enclosing: set[Call] = set()
+    enclosing: set[WatchedCall] = set()
     for call in (call for calls in guilty.values() for call in calls):
         while call._parent is not None and call._parent not in enclosing:
             call = call._parent
@@ -82,15 +85,15 @@ def _blocked(by_module: Mapping[str, list[Call]], grads: Mapping[str, Statistics
             yield Finding("blocked-grad", "warning", label(name), message, fix)
 
 
-def _is_silent(call: Call) -> bool:
+def _is_silent(call: WatchedCall) -> bool:
     return all(figures.norm == 0 for figures in call.outputs.values())
 
 
-def _leaving(call: Call) -> float:
+def _leaving(call: WatchedCall) -> float:
     return largest_norm(call.input_grads) or largest_norm(call.output_grads)
 
 
-def _vanishing(by_module: Mapping[str, list[Call]], top: float) -> Iterator[Finding]:
+def _vanishing(by_module: Mapping[str, list[WatchedCall]], top: float) -> Iterator[Finding]:
     """Only if nothing earlier does better: a branch may be scaled down on purpose, beside a residual path."""
     faint: list[tuple[str, float]] = []
     for name, calls in by_module.items():
@@ -116,7 +119,7 @@ def _vanishing(by_module: Mapping[str, list[Call]], top: float) -> Iterator[Find
             return
 
 
-def _exploding(step: Step, top: float) -> Iterator[Finding]:
+def _exploding(step: TrainingStep, top: float) -> Iterator[Finding]:
     fix = "Lower the initial weights or the learning rate, normalise, or clip the gradient."
     for call in reversed(step.calls):
         arriving, leaving = largest_norm(call.output_grads), largest_norm(call.input_grads)
@@ -139,7 +142,7 @@ def _exploding(step: Step, top: float) -> Iterator[Finding]:
         )
 
 
-def of_run(journal: Journal, tree: Tree) -> Iterator[Finding]:
+def of_run(journal: Journal, tree: Tree[Watcher]) -> Iterator[Finding]:
     calls = [call for step in journal.steps for call in step.calls]
     if not calls:
         yield _unseen(
@@ -160,21 +163,21 @@ def of_run(journal: Journal, tree: Tree) -> Iterator[Finding]:
         yield Finding("dropped-steps", "note", label(""), message, "Pass `every=` for long training.")
 
 
-def _compiled(tree: Tree) -> Iterator[Finding]:
-    reasons = {name: tree.api.compiled(module) for name, module in tree.modules.items()}
+def _compiled(tree: Tree[Watcher]) -> Iterator[Finding]:
+    reasons = {name: tree.adapter.compiled(module) for name, module in tree.modules.items()}
     for name, reason in reasons.items():
         if reason and not (name and reasons.get(parent_of(name))):
             yield Finding("compiled", "note", label(name), reason, "")
 
 
-def _missing(journal: Journal, calls: list[Call], called: set[str]) -> Iterator[Finding]:
+def _missing(journal: Journal, calls: list[WatchedCall], called: set[str]) -> Iterator[Finding]:
     cut = next((call.name for call in calls if call._cuts), None)
-    for holding in journal.holdings:
-        name = holding.names[0]
-        if not holding.trainable or name in journal.reached:
+    for member in journal.members:
+        name = member.names[0]
+        if not member.trainable or name in journal.reached:
             continue
         message = "This parameter is trainable, and got no gradient."
-        if called.isdisjoint(map(parent_of, holding.names)):
+        if called.isdisjoint(map(parent_of, member.names)):
             message += " Its module was never called."
         elif cut is not None:
             message += f" The result of `{label(cut)}` is cut off from the graph."

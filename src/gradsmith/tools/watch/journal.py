@@ -26,7 +26,7 @@ class Event(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class WatchedCall:
     """One call of one module. The gradients are those of the last backward pass that reached it."""
 
     name: str
@@ -36,7 +36,7 @@ class Call:
     input_grads: dict[str, Statistics] = field(default_factory=dict)
     blocked: float | None = None
     saved_bytes: int | None = None
-    _parent: "Call | None" = field(default=None, repr=False)
+    _parent: "WatchedCall | None" = field(default=None, repr=False)
     _is_leaf: bool = field(default=True, repr=False)
     # The non-zero elements of the gradient on its way in and out, where `blocked` is known.
     _live: tuple[int, int] = field(default=(0, 0), repr=False)
@@ -46,11 +46,11 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Parameter(Statistics):
+class ParameterStatistics(Statistics):
     grad: Statistics | None = None
 
 
-class Holding(NamedTuple):
+class MemberInfo(NamedTuple):
     """A parameter or buffer, as the module tree shows it."""
 
     names: list[str]
@@ -62,9 +62,9 @@ class Holding(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class TrainingStep:
     number: int
-    calls: list[Call] = field(default_factory=list)
+    calls: list[WatchedCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     # The parameters' gradients.
     grads: dict[str, Statistics] = field(default_factory=dict)
@@ -79,12 +79,12 @@ class Step:
 class Journal:
     def __init__(self, options: Options):
         self.options = options
-        self.steps: deque[Step] = deque()
+        self.steps: deque[TrainingStep] = deque()
         self.forgotten = 0
         self._kept_calls = 0
         self.values: dict[str, Statistics] = {}
         self.grads: dict[str, Statistics] = {}
-        self.holdings: list[Holding] = []
+        self.members: list[MemberInfo] = []
         # Each module's class, and whether it was training.
         self.modules: dict[str, tuple[str, bool]] = {}
         self.findings: dict[tuple[str, str, str], Finding] = {}
@@ -95,7 +95,7 @@ class Journal:
 
     def begin(self, number: int) -> None:
         self._kept_calls += len(self.steps[-1].calls) if self.steps else 0
-        self.steps.append(Step(number))
+        self.steps.append(TrainingStep(number))
         most_steps = KEPT_STEPS if self.options.every else KEPT_CALLS
         while len(self.steps) > most_steps or (self._kept_calls > KEPT_CALLS and len(self.steps) > 1):
             oldest = self.steps.popleft()
@@ -107,7 +107,7 @@ class Journal:
         """Only the first of a kind in one place, so that a long run does not repeat itself."""
         self.findings.setdefault((finding.code, finding.severity, finding.where), finding)
 
-    def latest(self) -> Step:
+    def latest(self) -> TrainingStep:
         """The last step that had a backward pass, if any had."""
         trained = (step for step in reversed(self.steps) if any(call.output_grads for call in step.calls))
-        return next(trained, self.steps[-1] if self.steps else Step(0))
+        return next(trained, self.steps[-1] if self.steps else TrainingStep(0))

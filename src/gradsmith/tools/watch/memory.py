@@ -1,11 +1,12 @@
 """Counts what each call keeps for backward."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from gradsmith.adapters import Watcher
 from gradsmith.tools.model import nested
-from gradsmith.tools.watch.journal import Call
+from gradsmith.tools.watch.journal import WatchedCall
 
 
 class _Claim:
@@ -15,15 +16,15 @@ class _Claim:
 
 
 class Ledger:
-    def __init__(self, tensor_type: type, storage_of: Callable[[Any], tuple[Hashable, int] | None]):
-        self._tensor_type, self._storage_of = tensor_type, storage_of
+    def __init__(self, adapter: Watcher):
+        self._tensor_type, self._storage_of = adapter.tensor_type, adapter.storage_of
         self._claims: weakref.WeakValueDictionary[Hashable, _Claim] = weakref.WeakValueDictionary()
         self._exempt: set[Hashable] = set()
 
     def exempt(self, parameters: Iterable[Any]) -> None:
         self._exempt = {storage[0] for storage in map(self._storage_of, parameters) if storage is not None}
 
-    def charge(self, call: Call, kept: Any) -> list[_Claim]:
+    def charge(self, call: WatchedCall, kept: Any) -> list[_Claim]:
         """Adds what is new in `kept` to the call. Keep the result for as long as `kept`."""
         storages = [self._storage_of(tensor) for tensor in nested.leaves(kept, self._tensor_type).values()]
         if not storages or None in storages:

@@ -1,13 +1,12 @@
 """Finds where a NaN or an infinity first arises, and stays quiet about where it spreads to."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.model.tree import label, parent_of
 from gradsmith.tools.report import Finding, Severity
-from gradsmith.tools.watch.journal import Call, Journal
+from gradsmith.tools.watch.journal import Journal, WatchedCall
 from gradsmith.tools.watch.statistics import MINUS, NAN, Statistics, size_of
 
 _FIX_VALUE = (
@@ -40,12 +39,12 @@ class Origins:
         # After a step with a fault, the weights are bad too, and every module would seem to be an origin.
         self._settled = self._found = False
         # A returned tensor with -inf that does not look like a mask, and the call that made it.
-        self._suspect: tuple[Statistics, Call] | None = None
+        self._suspect: tuple[Statistics, WatchedCall] | None = None
 
     def next_step(self) -> None:
         self._outside, self._settled, self._suspect = Taint(), self._found, None
 
-    def entering(self, call: Call, caller: Taint | None) -> Taint:
+    def entering(self, call: WatchedCall, caller: Taint | None) -> Taint:
         for path, figures in call.inputs.items():
             if figures.nonfinite and caller is None:
                 self._arrives(call, path, figures)
@@ -54,7 +53,7 @@ class Origins:
         kinds = frozenset().union(*(figures._kinds for figures in call.inputs.values()))
         return Taint(kinds, bool(kinds - {MINUS}) and (caller or self._outside).explained)
 
-    def leaving(self, call: Call, taint: Taint, caller: Taint | None) -> None:
+    def leaving(self, call: WatchedCall, taint: Taint, caller: Taint | None) -> None:
         caller = caller or self._outside
         for path, figures in call.outputs.items():
             if figures.nonfinite:
@@ -62,7 +61,7 @@ class Origins:
                 caller.kinds |= figures._kinds
                 caller.explained |= taint.explained
 
-    def _arrives(self, call: Call, path: str, figures: Statistics) -> None:
+    def _arrives(self, call: WatchedCall, path: str, figures: Statistics) -> None:
         if self._outside.explained or self._settled:
             return
         message = f"{_amount(figures)} of the argument `{path}`, before the model has touched it."
@@ -72,7 +71,9 @@ class Origins:
         else:
             self._add("nonfinite-value", "note", call, message, _MASK)
 
-    def _see(self, call: Call, taint: Taint, figures: Statistics, place: str, returned: bool = False) -> None:
+    def _see(
+        self, call: WatchedCall, taint: Taint, figures: Statistics, place: str, returned: bool = False
+    ) -> None:
         new = figures._kinds - taint.kinds
         taint.kinds |= new
         if not new or taint.explained or self._settled:
@@ -98,14 +99,14 @@ class Origins:
             message += " Its inputs held infinities, but no NaN." if given else " Its inputs were finite."
             self._fault("nonfinite-value", call, message, _FIX_VALUE)
 
-    def _bad_parameters(self, call: Call) -> list[str]:
+    def _bad_parameters(self, call: WatchedCall) -> list[str]:
         return [
             name
             for name, figures in self._journal.values.items()
             if figures.nonfinite and parent_of(name) == call.name
         ]
 
-    def gradient(self, call: Call | str, figures: Statistics, place: str, scale: float | None) -> None:
+    def gradient(self, call: WatchedCall | str, figures: Statistics, place: str, scale: float | None) -> None:
         """Takes the first gradient of a pass that is not finite. `call` made it, or else what a str names."""
         if self._found:
             return
@@ -116,12 +117,12 @@ class Origins:
         else:
             self._fault("nonfinite-grad", call, f"{message} Every gradient before it was finite.", _FIX_GRAD)
 
-    def _add(self, code: str, severity: Severity, call: Call | str, message: str, fix: str) -> Finding:
+    def _add(self, code: str, severity: Severity, call: WatchedCall | str, message: str, fix: str) -> Finding:
         finding = Finding(code, severity, label(call if isinstance(call, str) else call.name), message, fix)
         self._journal.add(finding)
         return finding
 
-    def _fault(self, code: str, call: Call | str, message: str, fix: str) -> None:
+    def _fault(self, code: str, call: WatchedCall | str, message: str, fix: str) -> None:
         self._found = True
         if self._journal.steps[-1].number:
             message += f" This is step {self._journal.steps[-1].number}."
@@ -131,13 +132,8 @@ class Origins:
                 f"Stopped at `{finding.where}`: {message}\n"
                 f"Catch this error: its `.inputs` holds that call's tensor arguments, by path."
             )
-            error.inputs = _inputs_of(call)
+            error.inputs = {} if isinstance(call, str) else dict(call._arguments or {})
             raise error
-
-
-def _inputs_of(call: Call | str) -> dict[str, Any]:
-    arguments: Mapping[str, Any] = {} if isinstance(call, str) else call._arguments or {}
-    return dict(arguments)
 
 
 def _amount(figures: Statistics) -> str:

@@ -1,38 +1,46 @@
-"""What `gs.watch` returns."""
+"""The report that `gs.watch` returns."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import fields
 from typing import Any
 
+from gradsmith.adapters import Watcher
+from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.report import Finding, Report
 from gradsmith.tools.report.layout import Figure, Table
 from gradsmith.tools.watch import charts, health, tables
-from gradsmith.tools.watch.journal import Call, Event, Journal, Options, Parameter, Step
+from gradsmith.tools.watch.journal import (
+    Event,
+    Journal,
+    Options,
+    ParameterStatistics,
+    TrainingStep,
+    WatchedCall,
+)
 from gradsmith.tools.watch.statistics import Statistics, as_data, size_of
 from gradsmith.tools.watch.tracker import Tracker
 
 _TENSORS = ("inputs", "outputs", "output_grads", "input_grads")
 
 
-class Run(Report):
-    """Watches while it is entered, and may be entered again. Read it at any time."""
+class WatchedRun(Report):
+    """A report that watches while it is entered, and may be entered again. Read it at any time."""
 
-    def __init__(self, tree: Tree, options: Options):
+    def __init__(self, tree: Tree[Watcher], options: Options):
         self._tree = tree
         self._journal = Journal(options)
         self._tracker = Tracker(tree, self._journal)
-        self._running: AbstractContextManager[None] | None = None
+        self._running: Undo | None = None
         self._logged = (0, 0)
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> "WatchedRun":
         if self._running is not None:
             raise GradsmithError("This run is already watching.\nEnter it again only after it has ended.")
-        running = self._tracker.running()
-        running.__enter__()
-        self._running = running
+        with Undo() as undo:
+            self._tracker.start(undo)
+            self._running = undo.pop_all()
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -41,7 +49,7 @@ class Run(Report):
             running.__exit__(*failure)
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[WatchedCall]:
         """Each call of each module, in the order in which they began."""
         return [call for step in self._journal.steps for call in step.calls]
 
@@ -51,10 +59,10 @@ class Run(Report):
         return [event for step in self._journal.steps for event in step.events]
 
     @property
-    def parameters(self) -> dict[str, Parameter]:
+    def parameters(self) -> dict[str, ParameterStatistics]:
         """Each parameter's statistics as the last watched step used it, and its `grad`'s."""
         return {
-            name: Parameter(
+            name: ParameterStatistics(
                 **{one.name: getattr(figures, one.name) for one in fields(Statistics)},
                 grad=self._journal.grads.get(name),
             )
@@ -86,7 +94,7 @@ class Run(Report):
             if figures.histogram and hasattr(writer, "add_histogram_raw"):
                 writer.add_histogram_raw(f"parameter_grad/{name}", global_step=step, **_buckets(figures))
 
-    def _scalars(self, step: Step) -> Iterator[tuple[str, float]]:
+    def _scalars(self, step: TrainingStep) -> Iterator[tuple[str, float]]:
         for name, calls in health.calls_by_module(step.calls).items():
             row = tables.summary(calls)
             for tag in ("output_std", "grad_norm", "blocked", "saved_bytes"):
@@ -118,12 +126,12 @@ class Run(Report):
                 {"name": name, "type": kind, "training": training}
                 for name, (kind, training) in journal.modules.items()
             ],
-            "tensors": [holding._asdict() for holding in journal.holdings],
+            "tensors": [member._asdict() for member in journal.members],
             "events": [event._asdict() for event in self.events],
         }
 
 
-def _call_data(call: Call, step: Step) -> dict[str, Any]:
+def _call_data(call: WatchedCall, step: TrainingStep) -> dict[str, Any]:
     tensors = {key: {path: as_data(one) for path, one in getattr(call, key).items()} for key in _TENSORS}
     return {
         "name": call.name,

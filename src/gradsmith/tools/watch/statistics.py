@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gradsmith.adapters import Watcher
 from gradsmith.kernels import cpu
 from gradsmith.language.config import kernels_enabled
 
@@ -62,21 +63,21 @@ def unscaled(figures: Statistics, scale: float) -> Statistics:
 class Measurer:
     """Measures each tensor once, although it is one call's result, its parent's, and the next one's input."""
 
-    def __init__(self, api: Any, version_of: Any):
-        self._api, self._version_of = api, version_of
+    def __init__(self, adapter: Watcher):
+        self._adapter = adapter
         self._known: dict[int, tuple[weakref.ref[Any], object, Statistics]] = {}
 
     def __call__(self, tensor: Any) -> Statistics:
-        values = self._api.to_numpy(tensor)
+        values = self._adapter.to_numpy(tensor)
         if values is None:
-            return Statistics(self._api.shape_of(tensor), self._api.dtype_of(tensor))
+            return Statistics(self._adapter.shape_of(tensor), self._adapter.dtype_of(tensor))
         flat = values.ravel("K")
         # Writes through `.data` leave the version as it was, so a few values are compared too.
-        state = self._version_of(tensor), values.shape, _sample(flat, 64).tobytes()
+        state = self._adapter.version_of(tensor), values.shape, _sample(flat, 64).tobytes()
         known = self._known.get(id(tensor))
         if known is not None and known[0]() is tensor and known[1] == state:
             return known[2]
-        figures = summarise(flat, values.shape, self._api.dtype_of(tensor))
+        figures = summarise(flat, values.shape, self._adapter.dtype_of(tensor))
         forget = partial(self._known.pop, id(tensor))
         self._known[id(tensor)] = weakref.ref(tensor, forget), state, figures
         return figures

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsmith.tools.model.tree import label, parent_of
 from gradsmith.tools.report.layout import Table, figure
 from gradsmith.tools.watch import health
-from gradsmith.tools.watch.journal import Call, Holding, Journal, Step
+from gradsmith.tools.watch.journal import Journal, MemberInfo, TrainingStep, WatchedCall
 from gradsmith.tools.watch.statistics import Statistics, size_of
 
 _MOST_EVENTS = 300
@@ -23,7 +23,7 @@ class Summary(NamedTuple):
     saved_bytes: int | None
 
 
-def summary(calls: list[Call]) -> Summary:
+def summary(calls: list[WatchedCall]) -> Summary:
     output = next(iter(calls[-1].outputs.values()), None)
     gradients = [figures for call in calls for figures in call.output_grads.values()]
     saved = [call.saved_bytes for call in calls if call.saved_bytes is not None]
@@ -63,7 +63,7 @@ def of_journal(journal: Journal) -> list[Table]:
         Table(
             "Parameters and buffers",
             ("name", "kind", "shape", "norm", "grad norm"),
-            [_holding_row(holding, journal) for holding in journal.holdings],
+            [_holding_row(member, journal) for member in journal.members],
             text_columns=2,
             spare=("shape", "norm"),
         ),
@@ -71,10 +71,10 @@ def of_journal(journal: Journal) -> list[Table]:
     ]
 
 
-def _module_row(name: str, kind: str, training: bool, calls: list[Call]) -> list[str]:
+def _module_row(name: str, kind: str, training: bool, calls: list[WatchedCall]) -> list[str]:
     depth = name.count(".") + 1 if name else 0
-    own = name.removeprefix(parent_of(name)).removeprefix(".")
-    start = [" " * depth + label(own), kind, "train" if training else "eval"]
+    last = name.removeprefix(parent_of(name)).removeprefix(".")
+    start = [" " * depth + label(last), kind, "train" if training else "eval"]
     if not calls:
         return [*start, *[""] * 6]
     row = summary(calls)
@@ -95,22 +95,22 @@ def _spread(figures: Statistics | None) -> str:
     return "/".join(sorted(figures._kinds, reverse=True)) or figure(figures.std)
 
 
-def _holding_row(holding: Holding, journal: Journal) -> list[str]:
-    name, *others = holding.names
-    if holding.is_parameter:
-        kind = "parameter" if holding.trainable else "frozen"
+def _holding_row(member: MemberInfo, journal: Journal) -> list[str]:
+    name, *others = member.names
+    if member.is_parameter:
+        kind = "parameter" if member.trainable else "frozen"
     else:
-        kind = "buffer" if holding.persistent else "buffer, not persistent"
+        kind = "buffer" if member.persistent else "buffer, not persistent"
     norms = [journal.values.get(name), journal.grads.get(name)]
     return [
         name,
         f"{kind}, shared with {', '.join(others)}" if others else kind,
-        _shape(holding.shape),
+        _shape(member.shape),
         *("" if figures is None else figure(norm_of([figures])) for figures in norms),
     ]
 
 
-def _event_rows(step: Step) -> Iterator[list[str]]:
+def _event_rows(step: TrainingStep) -> Iterator[list[str]]:
     for event in step.events[:_MOST_EVENTS]:
         yield [event.hook, label(event.name), "on" if event.grad_enabled else "off"]
     if len(step.events) > _MOST_EVENTS:

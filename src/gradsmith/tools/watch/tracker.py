@@ -1,93 +1,93 @@
-"""Follows the module calls of a watched model."""
+"""The tracker, which follows the module calls of a watched model."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from gradsmith.adapters.watching import Base, Edge
-from gradsmith.runtime import dispatch
+from gradsmith.adapters import Watcher
+from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.watching import Edge, ViewBase
 from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.watch import health
-from gradsmith.tools.watch.backward import Flow, Passes, Tap
-from gradsmith.tools.watch.journal import KEPT_CALLS, Call, Holding, Journal, Step
+from gradsmith.tools.watch.backward import BackwardPasses, Flow, Tap
+from gradsmith.tools.watch.journal import KEPT_CALLS, Journal, MemberInfo, TrainingStep, WatchedCall
 from gradsmith.tools.watch.memory import Ledger
 from gradsmith.tools.watch.nonfinite import Origins, Taint
 from gradsmith.tools.watch.statistics import Measurer, Statistics
 
 
 @dataclass
-class _Frame:
+class _OpenCall:
     """A call that has not yet returned. It has no `call` if it is not watched."""
 
     name: str
-    call: Call | None = None
+    call: WatchedCall | None = None
     # Whether a checkpoint is running an earlier call again.
     is_repeat: bool = False
     taint: Taint = field(default_factory=Taint)
     arguments: Any = None
-    inputs: dict[str, tuple[Edge, Base | None]] = field(default_factory=dict)
+    inputs: dict[str, tuple[Edge, ViewBase | None]] = field(default_factory=dict)
     # The serial number of the first node that it makes, if it builds a graph.
     since: int | None = None
     is_saving: bool = False
-    cleanup: ExitStack = field(default_factory=ExitStack)
+    cleanup: Undo = field(default_factory=Undo)
     # Of its children's results.
     taps: dict[Hashable, Tap] = field(default_factory=dict)
 
 
 class _Stack(threading.local):
+    """One thread's open calls, outermost first."""
+
     def __init__(self) -> None:
-        self.frames: list[_Frame] = []
+        self.frames: list[_OpenCall] = []
 
 
 class Tracker:
-    def __init__(self, tree: Tree, journal: Journal):
-        self._tree, self._journal, self._api = tree, journal, tree.api
-        self._hooks: Any = dispatch.load(tree.framework, "tools.watching")
-        self._measure = Measurer(self._api, self._hooks.version_of)
+    """The `Listener` of a run: it divides calls into training steps, measures them, and sets their hooks."""
+
+    def __init__(self, tree: Tree[Watcher], journal: Journal):
+        self._tree, self._journal, self._adapter = tree, journal, tree.adapter
+        self._measure = Measurer(self._adapter)
         self._origins = Origins(journal)
-        self._passes = Passes(journal, self._origins, self._measure, self._api, self._hooks)
-        self._ledger = Ledger(self._api.TENSOR, self._hooks.storage_of)
+        self._passes = BackwardPasses(journal, self._origins, self._measure, self._adapter)
+        self._ledger = Ledger(self._adapter)
         self._stack = _Stack()
         self._number = -1
         # The step in progress, if it is a watched one.
-        self._step: Step | None = None
+        self._step: TrainingStep | None = None
         self._is_due = True
         self._was_inference = self._awaits_lazy = False
         # This step's calls by their inputs, for a checkpoint to find them again.
-        self._originals: dict[Hashable, list[Call]] = {}
-        self._step_hooks = ExitStack()
+        self._originals: dict[Hashable, list[WatchedCall]] = {}
+        self._step_hooks = Undo()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._api.check(self._tree.model, "`gs.watch`")
+    def start(self, undo: Undo) -> None:
+        self._adapter.require_visible(self._tree.model, "`gs.watch`")
         self._is_due = True
-        try:
-            with self._hooks.listening(self._tree.modules, self):
-                yield
-        except Exception as error:
-            if better := self._hooks.explain(error):
-                raise better from error
-            raise
-        finally:
-            # An interrupt skips the forward hooks.
-            while self._stack.frames:
-                self._stack.frames.pop().cleanup.close()
-            for step in self._journal.steps:
-                step.let_go()
-            self._end_step()
+        undo.push(self._stop)
+        self._adapter.listen(self._tree.modules, self, undo)
+
+    def _stop(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # An interrupt skips the forward hooks.
+        while self._stack.frames:
+            self._stack.frames.pop().cleanup.close()
+        for step in self._journal.steps:
+            step.let_go()
+        self._end_step()
+        if isinstance(error, Exception) and (better := self._adapter.better_error(error)):
+            raise better from error
 
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         frames = self._stack.frames
         caller = frames[-1] if frames else None
-        in_backward = self._api.backward_pass() is not None
+        in_backward = self._adapter.backward_pass() is not None
         self._passes.ran |= in_backward
-        frame = _Frame(name)
+        frame = _OpenCall(name)
         frames.append(frame)
-        if self._hooks.is_transformed():
+        if self._adapter.is_transformed():
             self._journal.add(health.transformed())
             return
         if caller is None and not in_backward:
@@ -96,16 +96,16 @@ class Tracker:
             return
         self._passes.log(self._step, "forward_pre", name)
         frame.arguments = nested.arguments(args, kwargs)
-        tensors = nested.leaves(frame.arguments, self._api.TENSOR)
+        tensors = nested.leaves(frame.arguments, self._adapter.tensor_type)
         inputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
         frame.call = self._original(name, inputs) if in_backward else None
         frame.is_repeat = frame.call is not None
         if frame.call is None:
-            self._add_call(self._step, frame, caller, inputs, tensors)
-        if self._hooks.grad_enabled():
-            edges = {path: self._hooks.edge_of(tensor) for path, tensor in tensors.items()}
-            frame.inputs = {p: (edge, self._hooks.base_of(tensors[p])) for p, edge in edges.items() if edge}
-            frame.since = self._hooks.next_serial()
+            self._add_call(self._step, frame, caller, inputs)
+        if self._adapter.grad_enabled():
+            edges = {path: self._adapter.edge_of(tensor) for path, tensor in tensors.items()}
+            frame.inputs = {p: (edge, self._adapter.base_of(tensors[p])) for p, edge in edges.items() if edge}
+            frame.since = self._adapter.next_serial()
         if self._journal.options.memory and not frame.is_repeat:
             self._count_saved(frame, caller)
 
@@ -124,17 +124,17 @@ class Tracker:
         if caller is None and self._awaits_lazy:
             self._read_model(step)
         if not frame.is_repeat:
-            tensors = nested.leaves(result, self._api.TENSOR)
+            tensors = nested.leaves(result, self._adapter.tensor_type)
             call.outputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
             self._origins.leaving(call, frame.taint, caller.taint if caller else None)
         if frame.since is not None and result is not None:
-            result = self._own(result, frame.since)
+            result = self._with_new_nodes(result, frame.since)
             self._attach(step, call, frame, caller, result)
         return result
 
     def _begin_step_if_due(self, name: str) -> None:
         """A step ends with its backward pass. In inference, each call of the model is one."""
-        is_inference = not name and not self._hooks.grad_enabled() and not self._tree.model.training
+        is_inference = not name and not self._adapter.grad_enabled() and not self._tree.model.training
         # With `every`, memory must stay bounded even if backward never comes.
         is_full = self._journal.options.every and self._step and len(self._step.calls) > KEPT_CALLS
         if self._is_due or self._passes.ran or is_full or (is_inference and self._was_inference):
@@ -160,19 +160,19 @@ class Tracker:
             for finding in health.of_step(step):
                 self._journal.add(finding)
 
-    def _read_model(self, step: Step) -> None:
+    def _read_model(self, step: TrainingStep) -> None:
         """Takes the parameters as this step uses them, before an optimiser has changed them."""
-        api, journal = self._api, self._journal
+        adapter, journal = self._adapter, self._journal
         self._step_hooks.close()
         members = self._tree.members()
-        ready = [(names, member) for names, member in members if api.is_ready(member.tensor)]
+        ready = [(names, member) for names, member in members if adapter.is_ready(member.tensor)]
         self._awaits_lazy = len(ready) < len(members)
         journal.modules = {
-            name: (type(module).__name__, api.is_training(module))
+            name: (type(module).__name__, adapter.is_training(module))
             for name, module in self._tree.modules.items()
         }
-        journal.holdings = [
-            Holding(names, api.shape_of(one.tensor), api.dtype_of(one.tensor), *one[2:])
+        journal.members = [
+            MemberInfo(names, adapter.shape_of(one.tensor), adapter.dtype_of(one.tensor), *one[2:])
             for names, one in ready
         ]
         parameters = {names[0]: member for names, member in ready if member.is_parameter}
@@ -181,7 +181,7 @@ class Tracker:
         for name, member in parameters.items():
             if member.trainable:
                 arrive = partial(self._passes.parameter, step, name)
-                self._step_hooks.callback(self._hooks.on_gradient(member.tensor, arrive).remove)
+                self._step_hooks.callback(self._adapter.on_gradient(member.tensor, arrive).remove)
 
     def _listen_for_backward(self, result: Any) -> None:
         """All that a step costs when it is not watched: finding out when it is over."""
@@ -189,32 +189,28 @@ class Tracker:
         def note(gradients: object) -> None:
             self._passes.ran = True
 
-        if self._hooks.grad_enabled() and not self._hooks.is_transformed():
-            for tensor in nested.leaves(result, self._api.TENSOR).values():
-                edge = self._hooks.edge_of(tensor)
+        if self._adapter.grad_enabled() and not self._adapter.is_transformed():
+            for tensor in nested.leaves(result, self._adapter.tensor_type).values():
+                edge = self._adapter.edge_of(tensor)
                 if edge is not None and edge.node is not None:
-                    base = self._hooks.base_of(tensor)
+                    base = self._adapter.base_of(tensor)
                     node = base.edge.node if base else edge.node
                     self._step_hooks.callback(node.register_prehook(note).remove)
 
     def _add_call(
-        self,
-        step: Step,
-        frame: _Frame,
-        caller: _Frame | None,
-        inputs: dict[str, Statistics],
-        tensors: dict[str, Any],
+        self, step: TrainingStep, frame: _OpenCall, caller: _OpenCall | None, inputs: dict[str, Statistics]
     ) -> None:
-        call = frame.call = Call(frame.name, inputs, _parent=caller.call if caller else None)
+        call = frame.call = WatchedCall(frame.name, inputs, _parent=caller.call if caller else None)
         step.calls.append(call)
         self._originals.setdefault(_signature(frame.name, inputs), []).append(call)
         if call._parent is not None:
             call._parent._is_leaf = False
         if self._journal.options.stop:
-            call._arguments = {path: self._api.snapshot(tensor) for path, tensor in tensors.items()}
+            tensors = nested.leaves(frame.arguments, self._adapter.tensor_type)
+            call._arguments = {path: self._adapter.snapshot(tensor) for path, tensor in tensors.items()}
         frame.taint = self._origins.entering(call, caller.taint if caller else None)
 
-    def _original(self, name: str, inputs: dict[str, Statistics]) -> Call | None:
+    def _original(self, name: str, inputs: dict[str, Statistics]) -> WatchedCall | None:
         """The call that a checkpoint is repeating. Backward meets equal calls from the last to the first."""
         calls = self._originals.get(_signature(name, inputs))
         if not calls:
@@ -222,9 +218,9 @@ class Tracker:
         calls.insert(0, calls.pop())
         return calls[0]
 
-    def _count_saved(self, frame: _Frame, caller: _Frame | None) -> None:
+    def _count_saved(self, frame: _OpenCall, caller: _OpenCall | None) -> None:
         is_nested = caller is not None and caller.is_saving
-        hooks = self._hooks.saving(self._packed, self._tree.modules[frame.name], is_nested)
+        hooks = self._adapter.saving(self._packed, self._tree.modules[frame.name], is_nested)
         if hooks is not None and frame.call is not None:
             frame.cleanup.enter_context(hooks)
             frame.call.saved_bytes, frame.is_saving = 0, True
@@ -243,25 +239,30 @@ class Tracker:
             self._passes.log(self._step, "unpack", name)
         return label(name)
 
-    def _own(self, result: Any, since: int) -> Any:
+    def _with_new_nodes(self, result: Any, since: int) -> Any:
         """A tensor that is only handed on gets a node, or its gradient would be that of all its users."""
         if type(result) is tuple:
-            return tuple(self._own(item, since) for item in result)
-        if not isinstance(result, self._api.TENSOR) or (edge := self._hooks.edge_of(result)) is None:
+            return tuple(self._with_new_nodes(item, since) for item in result)
+        edge = self._adapter.edge_of(result) if isinstance(result, self._adapter.tensor_type) else None
+        if edge is None:
             return result
-        is_own = edge.node is not None and self._hooks.serial_of(edge.node) >= since
-        return result if is_own else self._hooks.alias(result)
+        is_new = edge.node is not None and self._adapter.serial_of(edge.node) >= since
+        return result if is_new else self._adapter.alias(result)
 
-    def _attach(self, step: Step, call: Call, frame: _Frame, caller: _Frame | None, result: Any) -> None:
-        hooks, flow = self._hooks, Flow(self._passes, step, call)
-        tensors = nested.leaves(result, self._api.TENSOR)
-        outputs = {path: edge for path, one in tensors.items() if (edge := hooks.edge_of(one)) and edge.node}
+    def _attach(
+        self, step: TrainingStep, call: WatchedCall, frame: _OpenCall, caller: _OpenCall | None, result: Any
+    ) -> None:
+        adapter, flow = self._adapter, Flow(self._passes, step, call)
+        tensors = nested.leaves(result, self._adapter.tensor_type)
+        outputs = {
+            path: edge for path, one in tensors.items() if (edge := adapter.edge_of(one)) and edge.node
+        }
         for path, edge in outputs.items():
-            place = hooks.serial_of(edge.node), edge.slot
-            tap = frame.taps.get(place) or Tap(self._passes, step, edge, hooks.base_of(tensors[path]))
+            place = adapter.serial_of(edge.node), edge.slot
+            tap = frame.taps.get(place) or Tap(self._passes, step, edge, adapter.base_of(tensors[path]))
             tap.listeners.append((flow, path))
-            for source, (own, base) in frame.inputs.items():
-                if tap.base_key == (base.edge if base else own).key and not (base and base.is_modified()):
+            for source, (direct, base) in frame.inputs.items():
+                if tap.base_key == (base.edge if base else direct).key and not (base and base.is_modified()):
                     flow.views[path] = source
             (caller or frame).taps[place] = tap
         inputs = {
@@ -270,9 +271,11 @@ class Tracker:
         }
         # A module may also leave a result, such as an extra loss, on itself or in an argument.
         kept = vars(self._tree.modules[frame.name]).values()
-        aside = [one for one in kept if isinstance(one, self._api.TENSOR)]
-        aside += nested.leaves(frame.arguments, self._api.TENSOR).values()
-        roots = [edge.node for edge in (*outputs.values(), *map(hooks.edge_of, aside)) if edge and edge.node]
+        aside = [one for one in kept if isinstance(one, self._adapter.tensor_type)]
+        aside += nested.leaves(frame.arguments, self._adapter.tensor_type).values()
+        roots = [
+            edge.node for edge in (*outputs.values(), *map(adapter.edge_of, aside)) if edge and edge.node
+        ]
         flow.attach(roots, frame.since or 0, inputs)
         first_in, first_out = next(iter(call.inputs), ""), next(iter(call.outputs), "")
         has_both = first_in in inputs and first_out in outputs

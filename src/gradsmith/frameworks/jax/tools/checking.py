@@ -1,18 +1,22 @@
-"""`gs.check` on JAX callables."""
+"""The adapter through which `gs.check` runs JAX callables."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradsmith.adapters import checking
-from gradsmith.adapters.checking import Array, Forward, Opened, Seen, Transform, Upstream
+from gradsmith import adapters
+from gradsmith.adapters.checking import Job, Opened, Transform
+from gradsmith.adapters.models import Array
+from gradsmith.adapters.undo import Undo
 
 
-class Adapter(checking.Adapter):
+@final
+class Checker(adapters.Checker):
+    """JAX's `Checker`, on `jax.vjp`."""
+
     # float64 needs a global switch, which changes what users' code computes.
     dtypes = ("float32", "float16", "bfloat16", *(["float64"] if jax.config.jax_enable_x64 else []))  # type: ignore[attr-defined]
     symptoms: ClassVar[Mapping[str, str]] = {
@@ -20,6 +24,7 @@ class Adapter(checking.Adapter):
         "bwd rule must produce an output with the same": "unreduced-grad",
     }
     is_mutable = False
+    tensor_type = jax.Array
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
@@ -36,36 +41,21 @@ class Adapter(checking.Adapter):
             return Opened(subject, subject.fun, subject.jvp)
         return Opened(subject, subject)
 
-    def session(self) -> AbstractContextManager[object]:
-        quiet: AbstractContextManager[object] = jax.debug_nans(False)
-        return quiet
+    def set_modes(self, undo: Undo) -> None:
+        undo.enter_context(jax.debug_nans(False))
 
-    def run(
-        self,
-        forward: Forward,
-        tensors: Sequence[Any],
-        wanted: Sequence[int],
-        upstream: Upstream | None,
-        seen: Seen,
-    ) -> Sequence[Any]:
-        if upstream is None:
-            forward(tensors)
+    def run(self, job: Job) -> Sequence[Any]:
+        if not job.has_backward:
+            job.forward(job.tensors)
             return []
-
-        def of_wanted(*chosen: Any) -> list[Any]:
-            given = dict(zip(wanted, chosen, strict=True))
-            return forward([given.get(position, tensor) for position, tensor in enumerate(tensors)])
-
-        results, pullback = jax.vjp(of_wanted, *(tensors[position] for position in wanted))
+        sources = [job.tensors[position] for position in job.wanted]
+        results, pullback = jax.vjp(lambda *chosen: job.forward_with(job.wanted, chosen), *sources)
         dys = [
             np.zeros(result.shape, jax.dtypes.float0) if dy is None else dy
-            for result, dy in zip(results, upstream(results), strict=True)
+            for result, dy in zip(results, job.upstream(results), strict=True)
         ]
         gradients: Sequence[Any] = pullback(dys)
         return gradients
-
-    def gradient(self, forward: Forward, tensors: Sequence[Any], position: int, upstream: Upstream) -> Any:
-        return self.run(forward, tensors, [position], upstream, Seen())[0]
 
     def transforms(self) -> Mapping[str, Transform]:
         # Tracing is where code fails, so nothing needs to be compiled.

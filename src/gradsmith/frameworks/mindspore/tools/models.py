@@ -1,89 +1,76 @@
-"""How the tools for whole models read a `mindspore.nn.Cell`."""
+"""The part that MindSpore's adapters have in common: conversions, seeding and reading a Cell."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import mindspore as ms
+import numpy as np
 from mindspore import nn
 from mindspore.graph.api import _pynative_executor as executor
-from numpy.typing import NDArray
 
-from gradsmith.adapters.models import Around, Member, wrapped
+from gradsmith import adapters
+from gradsmith.adapters.models import Around, Array, Member, members_in, wrap
+from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore.tensors import name_of
 
-MODEL = nn.Cell
-TENSOR = ms.Tensor
 
+class Interceptor(adapters.Interceptor):
+    """MindSpore's tensors and Cells, as every tool reads them. What `ms.jit` has compiled stays unseen."""
 
-def check(model: Any, user: str) -> None:
-    if ms.get_context("mode") == ms.GRAPH_MODE:
-        raise GradsmithError(
-            f"{user} cannot see a Cell's calls in graph mode, where they run outside Python.\n"
-            f"Call `mindspore.set_context(mode=mindspore.PYNATIVE_MODE)` first."
-        )
+    tensor_type = ms.Tensor
 
+    def tensor(self, array: Array, dtype: str, like: Any = None) -> Any:
+        if dtype == "bfloat16":
+            tensor = ms.Tensor(np.array(array, np.float32)).astype(ms.bfloat16)
+        else:
+            tensor = ms.Tensor(np.array(array, dtype))
+        if isinstance(like, ms.Parameter):
+            return ms.Parameter(tensor, name=f"{like.name}-{id(like)}", requires_grad=like.requires_grad)
+        return tensor
 
-def children(cell: Any) -> dict[str, Any]:
-    """Unlike `name_cells`, this gives a shared child under each of its names."""
-    return {name: child for name, child in cell._cells.items() if child is not None}
+    def seed(self, seed: int) -> None:
+        ms.manual_seed(seed)
 
+    def keep_generator(self, undo: Undo) -> None:
+        undo.callback(ms.set_rng_state, ms.get_rng_state().copy())
 
-def members(cell: Any) -> Iterator[Member]:
-    for name, parameter in cell._params.items():
-        if parameter is not None:
-            yield Member(name, parameter, True, bool(parameter.requires_grad))
-    for name, buffer in cell._buffers.items():
-        if buffer is not None:
-            yield Member(name, buffer, False, False, name not in cell._non_persistent_buffers_set)
+    def is_module(self, value: object) -> bool:
+        return isinstance(value, nn.Cell)
 
+    def require_visible(self, model: Any, tool: str) -> None:
+        if ms.get_context("mode") == ms.GRAPH_MODE:
+            raise GradsmithError(
+                f"{tool} cannot see a Cell's calls in graph mode, where they run outside Python.\n"
+                f"Call `mindspore.set_context(mode=mindspore.PYNATIVE_MODE)` first."
+            )
 
-def is_training(cell: Any) -> bool:
-    return bool(cell.training)
+    def children(self, cell: Any) -> dict[str, Any]:
+        return {name: child for name, child in cell._cells.items() if child is not None}
 
+    def members(self, cell: Any) -> Iterator[Member]:
+        return members_in(cell._params, cell._buffers, cell._non_persistent_buffers_set)
 
-def is_ready(tensor: Any) -> bool:
-    return True
+    def dtype_of(self, tensor: Any) -> str:
+        return name_of(tensor.dtype)
 
+    def to_numpy(self, tensor: Any) -> Array:
+        if tensor.dtype in (ms.float16, ms.bfloat16):
+            with ms._no_grad():
+                tensor = tensor.astype(ms.float32)
+        values: Array = tensor.asnumpy()
+        return values
 
-def dtype_of(tensor: Any) -> str:
-    return name_of(tensor.dtype)
+    def backward_pass(self) -> int | None:
+        number: int = executor.get_current_autodiff_engine_id()
+        return None if number < 0 else number
 
-
-def shape_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(tensor.shape)
-
-
-def to_numpy(tensor: Any) -> NDArray[Any]:
-    """The values, which may share the tensor's memory. Narrow floats are widened."""
-    if tensor.dtype in (ms.float16, ms.bfloat16):
-        with ms._no_grad():
-            tensor = tensor.astype(ms.float32)
-    values: NDArray[Any] = tensor.asnumpy()
-    return values
-
-
-def snapshot(tensor: Any) -> Any:
-    return ms.Tensor(to_numpy(tensor).copy(), tensor.dtype)
-
-
-def backward_pass() -> int | None:
-    """Which backward pass is running, if any."""
-    number: int = executor.get_current_autodiff_engine_id()
-    return None if number < 0 else number
-
-
-def compiled(cell: Any) -> str | None:
-    """What it means for a tool that this Cell is compiled, if it is."""
-    if hasattr(cell.construct, "__wrapped_by_jit__"):
-        return "This Cell is under `ms.jit`, so it counts as one call, with nothing seen inside."
-    return None
-
-
-def eagerly() -> AbstractContextManager[Any]:
-    """MindSpore has no switch for this: what `ms.jit` has compiled stays compiled, and unseen."""
-    return nullcontext()
+    def intercept(self, cell: Any, around: Around, undo: Undo) -> None:
+        # Forward hooks would not do in MindSpore 2.10: a Cell with `bprop` drops them, and `ms.jit` parses
+        # them. Any hook at all makes a Cell run through `_run_construct`, which compiled code never calls.
+        undo.callback(cell.register_forward_pre_hook(_nothing).remove)
+        wrap(cell, "_run_construct", around, undo)
 
 
 @contextmanager
@@ -96,20 +83,6 @@ def recovering() -> Iterator[None]:
         if executor.grad_flag() and not was_differentiating:
             executor.clear_res()
             executor.set_grad_flag(False)
-
-
-@contextmanager
-def intercepted(cell: Any, around: Around) -> Iterator[None]:
-    """Forward hooks would not do in MindSpore 2.10: a Cell with `bprop` drops them, and `ms.jit` parses them.
-
-    Any hook at all makes a Cell run through `_run_construct`, which compiled code never calls.
-    """
-    handle = cell.register_forward_pre_hook(_nothing)
-    try:
-        with wrapped(cell, "_run_construct", around):
-            yield
-    finally:
-        handle.remove()
 
 
 def _nothing(cell: Any, args: Any) -> Any:

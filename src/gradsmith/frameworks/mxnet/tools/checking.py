@@ -1,38 +1,32 @@
-"""`gs.check` on MXNet blocks, Functions and callables."""
+"""The adapter through which `gs.check` runs MXNet blocks, Functions and callables."""
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, final
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 
+from gradsmith import adapters
 from gradsmith.adapters import checking
-from gradsmith.adapters.checking import Array, Entry, Forward, Function, Held, Opened, Seen, Upstream
+from gradsmith.adapters.checking import Job, Opened, RuleCall, Seen, StandIns
+from gradsmith.adapters.models import Member
+from gradsmith.adapters.undo import Undo
+from gradsmith.frameworks.mxnet.tools import models
 
-_OWN_ATTRIBUTES = frozenset(vars(gluon.HybridBlock(prefix="")))
+_BUILT_IN = frozenset(vars(gluon.HybridBlock(prefix="")))
 
 
-class Adapter(checking.Adapter):
+@final
+class Checker(models.Interceptor, adapters.Checker):
+    """MXNet's `Checker`, which audits rules by wrapping each Function's `backward`."""
+
     dtypes = ("float32", "float64", "float16")
-    symptoms: ClassVar[Mapping[str, str]] = {
-        "readonly NDArray": "mutates-grad",
-    }
+    symptoms: ClassVar[Mapping[str, str]] = {"readonly NDArray": "mutates-grad"}
     always_seeds = False
-
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, mx.nd.NDArray)
-
-    def array(self, tensor: Any) -> Array:
-        return np.asarray(tensor.asnumpy())
-
-    def tensor(self, array: Array, dtype: str, like: Any = None) -> Any:
-        make = mx.np.array if isinstance(like, mx.np.ndarray) or mx.is_np_array() else mx.nd.array
-        return make(np.array(array, dtype), ctx=None if like is None else like.ctx, dtype=dtype)
 
     def requires_grad(self, tensor: Any) -> bool:
         return tensor.grad is not None
@@ -53,74 +47,50 @@ class Adapter(checking.Adapter):
             return Opened(subject, subject.hybrid_forward, signature=signature)
         return Opened(subject, subject.forward)
 
-    def layers(self, value: object) -> list[Any]:
-        if not isinstance(value, gluon.Block):
-            return []
-        return [value, *(layer for child in value._children.values() for layer in self.layers(child))]
+    def data_of(self, member: Member, label: str) -> Any:
+        return member.tensor.list_data()[0] if self.is_ready(member.tensor) else None
 
-    def state(self, layer: Any) -> list[Held]:
-        return [
-            Held(name, parameter.list_data()[0], parameter.grad_req != "null")
-            for name, parameter in layer._collect_params_with_prefix().items()
-            if parameter._data is not None
-        ]
+    def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
+        checking.isolate(layers, _BUILT_IN.union(*(layer._reg_params for layer in layers)), (), {}, undo)
+        for layer in layers:
+            # A hybridized block would trace its graph again for every call.
+            layer._active = False
+            for one in filter(self.is_ready, layer._reg_params.values()):
+                undo.override(vars(one), "_data", [stand_ins.get(id(old), old) for old in one._data])
 
-    @contextmanager
-    def holding(self, layers: Sequence[Any], stand_ins: Mapping[int, Any]) -> Iterator[None]:
-        kept = {one: one._data for layer in layers for one in layer._reg_params.values() if one._data}
-        try:
-            with checking.borrowed(layers, _OWN_ATTRIBUTES.union(*(one._reg_params for one in layers)), {}):
-                for layer in layers:
-                    # A hybridized block would trace its graph again for every call.
-                    layer._active = False
-                for parameter, data in kept.items():
-                    parameter._data = [stand_ins.get(id(old), old) for old in data]
-                yield
-        finally:
-            for parameter, data in kept.items():
-                parameter._data = data
-
-    def seed(self, seed: int) -> None:
-        mx.random.seed(seed)
-
-    def run(
-        self,
-        forward: Forward,
-        tensors: Sequence[Any],
-        wanted: Sequence[int],
-        upstream: Upstream | None,
-        seen: Seen,
-    ) -> Sequence[Any]:
-        for position in wanted:
-            tensors[position].attach_grad()
+    def run(self, job: Job) -> Sequence[Any]:
+        for position in job.wanted:
+            job.tensors[position].attach_grad()
         failures: list[Exception] = []
-        with _audited(seen, failures), autograd.record():
-            results = forward(tensors)
-        if upstream is None:
+        with Undo() as undo:
+            _audit(job.seen, failures, undo)
+            undo.enter_context(autograd.record())
+            results = job.forward(job.tensors)
+        if not job.has_backward:
             return []
-        pairs = [pair for pair in zip(results, upstream(results), strict=True) if pair[1] is not None]
+        pairs = job.roots(results)
         try:
             autograd.backward([result for result, _ in pairs], [dy for _, dy in pairs])
         except mx.MXNetError as error:
             if "not in a computational graph" not in str(error):
                 raise
-            return [None] * len(wanted)
+            return [None] * len(job.wanted)
         mx.nd.waitall()
         if failures:
             raise failures[0]
-        return [tensors[position].grad for position in wanted]
+        return [job.tensors[position].grad for position in job.wanted]
 
-    def entry(self, frame: FrameType) -> Entry | None:
+    def gradient(self, job: Job) -> Any:
+        raise NotImplementedError("MXNet cannot differentiate the backward of a Function")
+
+    def rule_call(self, frame: FrameType) -> RuleCall | None:
         if frame.f_code.co_name != "forward" or not (arguments := checking.arguments_of(frame)):
             return None
         function, *args = arguments
         if not isinstance(function, autograd.Function):
             return None
         # Calling a Function pauses the recording.
-        return Entry(function, tuple(args), fault="bypassed-rule" if autograd.is_recording() else None)
-
-    def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
-        return checking.methods_named_backward(layers)
+        return RuleCall(function, tuple(args), fault="bypassed-rule" if autograd.is_recording() else None)
 
 
 class _Seeded(mx.init.Initializer):  # type: ignore[misc]
@@ -138,8 +108,7 @@ def _call_a_copy(function: Any, /, *inputs: Any) -> Any:
     return fresh(*inputs)
 
 
-@contextmanager
-def _audited(seen: Seen, failures: list[Exception]) -> Iterator[None]:
+def _audit(seen: Seen, failures: list[Exception], undo: Undo) -> None:
     """Functions are made inside the subject, so their class is the only place to meet them."""
     original = autograd.Function.__call__
 
@@ -147,11 +116,8 @@ def _audited(seen: Seen, failures: list[Exception]) -> Iterator[None]:
         function.backward = functools.partial(_audited_rule, function.backward, inputs, seen, failures)
         return original(function, *inputs)
 
+    undo.callback(setattr, autograd.Function, "__call__", original)
     autograd.Function.__call__ = call
-    try:
-        yield
-    finally:
-        autograd.Function.__call__ = original
 
 
 def _audited_rule(rule: Any, inputs: Sequence[Any], seen: Seen, failures: list[Exception], *dys: Any) -> Any:

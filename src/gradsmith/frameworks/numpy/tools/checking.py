@@ -1,19 +1,21 @@
-"""`gs.check` on NumPy arrays. With no tape, the subject can only be a gradsmith op."""
+"""The adapter through which `gs.check` runs a gradsmith op on NumPy arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 
-from gradsmith.adapters import checking
-from gradsmith.adapters.checking import Array, Forward, Opened, Seen, Upstream
+from gradsmith import adapters
+from gradsmith.adapters.checking import Job, Opened
+from gradsmith.adapters.models import Array
 
 
-class Adapter(checking.Adapter):
+@final
+class Checker(adapters.Checker):
+    """NumPy's `Checker`. It has no tape, so the subject must be an op, whose `vjp` gives the gradients."""
+
     dtypes = ("float32", "float64", "float16")
-
-    def is_tensor(self, value: object) -> bool:
-        return isinstance(value, np.ndarray)
+    tensor_type = np.ndarray
 
     def tensor(self, array: Array, dtype: str, like: Any = None) -> Array:
         return np.array(array, dtype)
@@ -25,24 +27,20 @@ class Adapter(checking.Adapter):
 
         return Opened(call, subject)
 
-    def run(
-        self,
-        forward: Forward,
-        tensors: Sequence[Any],
-        wanted: Sequence[int],
-        upstream: Upstream | None,
-        seen: Seen,
-    ) -> Sequence[Any]:
-        results = forward(tensors)
-        if upstream is None:
+    def run(self, job: Job) -> Sequence[Any]:
+        results = job.forward(job.tensors)
+        if not job.has_backward:
             return []
         op, args, kwargs = self._last_call
         # `vjp` draws afresh, and must draw what the value did.
         np.random.seed(self._seed)
-        gradients = op.vjp(*upstream(results), *args, **kwargs)
+        gradients = op.vjp(*job.upstream(results), *args, **kwargs)
         inputs = op._definition.signature.bind(args, kwargs).inputs
         by_input = {id(value): gradient for value, gradient in zip(inputs, gradients, strict=True)}
-        return [by_input.get(id(tensors[position])) for position in wanted]
+        return [by_input.get(id(job.tensors[position])) for position in job.wanted]
+
+    def gradient(self, job: Job) -> Any:
+        raise NotImplementedError("`vjp` on NumPy arrays cannot be differentiated")
 
     def seed(self, seed: int) -> None:
         self._seed = seed

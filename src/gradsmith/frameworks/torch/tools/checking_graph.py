@@ -1,24 +1,21 @@
-"""Watches the hand-written nodes of an autograd graph while backward runs through them."""
+"""The audit of an autograd graph's hand-written nodes, while backward runs through them."""
 
 import functools
 import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from gradsmith.adapters.checking import Array, Function, Seen
+from gradsmith.adapters.checking import Function, Seen
+from gradsmith.adapters.undo import Undo
+from gradsmith.frameworks.torch.tools import models
 
 # How far into containers, objects and closures a cycle is looked for.
 _CYCLE_DEPTH = 3
-
-
-def array_of(tensor: Tensor) -> Array:
-    dense = tensor.detach().to_dense()
-    return (dense.float() if dense.dtype == torch.bfloat16 else dense).numpy(force=True).copy()
+_array_of = models.Interceptor().array
 
 
 def rule_of(function: Any) -> Function:
@@ -46,24 +43,17 @@ def refuses_backward(tensor: Tensor) -> bool:
     return any(node.name().endswith("::Error") for node in nodes_of([tensor]))
 
 
-@contextmanager
-def audited(results: Sequence[Tensor], seen: Seen) -> Iterator[None]:
+def audit(results: Sequence[Tensor], seen: Seen, undo: Undo) -> None:
     """A node is its Function's `ctx`. An attribute `apply` on it is what the engine then calls."""
-    nodes = [node for node in nodes_of(results) if is_custom(node)]
-    for node in nodes:
+    for node in filter(is_custom, nodes_of(results)):
         function = node._forward_cls
         seen.rules.append(rule_of(function))
         if not function.__module__.startswith(("gradsmith.", "torch.")):
             cycles = [name for name, value in vars(node).items() if _leads_to(node, value, _CYCLE_DEPTH)]
             seen.cycles += [(_saver_of(function), name) for name in cycles]
+            # This breaks the subject's cycles as well as ours.
+            undo.callback(vars(node).clear)
             node.apply = functools.partial(_audited_apply, node, seen)
-    try:
-        yield
-    finally:
-        for node in nodes:
-            if "apply" in vars(node):
-                # This breaks the subject's cycles as well as ours.
-                vars(node).clear()
 
 
 def _saver_of(function: Any) -> Function:
@@ -77,12 +67,12 @@ def _audited_apply(node: Any, seen: Seen, *dys: Tensor | None) -> Any:
     # A copy, so that the other gradients are what the code meant. An expanded dy is a probe, and stays.
     dys = tuple(dy.clone() if isinstance(dy, Tensor) and dy.is_contiguous() else dy for dy in dys)
     watched = [*(("dy", dy) for dy in dys), *(("saved", saved) for saved in _saved(node))]
-    before = [(what, one, array_of(one)) for what, one in watched if isinstance(one, Tensor)]
+    before = [(what, one, _array_of(one)) for what, one in watched if isinstance(one, Tensor)]
     try:
         gradients = type(node).apply(node, *dys)
     finally:
         for what, tensor, array in before:
-            seen.compare(what, array, array_of(tensor), rule)
+            seen.compare(what, array, _array_of(tensor), rule)
     listed = gradients if isinstance(gradients, tuple) else (gradients,)
     needed = [one for one, is_needed in zip(listed, node.needs_input_grad, strict=False) if is_needed]
     edges = [edge for edge in node.next_functions if edge[0] is not None]

@@ -1,25 +1,25 @@
-"""Finds the ops with rules that a subject calls, and how it calls them, by profiling one forward pass."""
+"""A search for the ops with rules that a subject calls, by profiling one forward pass."""
 
 import sys
 from types import FrameType
 from typing import Any
 
-from gradsmith.adapters.checking import Entry
+from gradsmith.adapters.checking import RuleCall
 from gradsmith.language.scope import CURRENT
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check import source
 from gradsmith.tools.check.subject import Subject
 
 # Each with the line that makes the call, if that is in users' code.
-Entries = list[tuple[Entry, source.Line | None]]
+RuleCalls = list[tuple[RuleCall, source.SourceLine | None]]
 
 
-def entries_of(subject: Subject) -> Entries:
-    found: Entries = []
+def rule_calls_of(subject: Subject) -> RuleCalls:
+    found: RuleCalls = []
 
     def on_event(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and (entry := _op_entry(frame) or subject.adapter.entry(frame)):
-            found.append((entry, source.caller_of(frame)))
+        if event == "call" and (call := _op_call(frame) or subject.adapter.rule_call(frame)):
+            found.append((call, source.caller_of(frame)))
 
     previous = sys.getprofile()
     # A profiler written in C, such as cProfile, could not be put back.
@@ -32,8 +32,8 @@ def entries_of(subject: Subject) -> Entries:
     return found
 
 
-def _op_entry(frame: FrameType) -> Entry | None:
+def _op_call(frame: FrameType) -> RuleCall | None:
     if frame.f_code is not Op.__call__.__code__ or CURRENT.get() is not None:
         return None
     values = frame.f_locals
-    return Entry(values["self"], values["inputs"], values["options"])
+    return RuleCall(values["self"], values["inputs"], values["options"])
