@@ -11,6 +11,7 @@ lint: .venv/main.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python scripts/check_folders.py
 
 # Test processes share the cores, so idle OpenMP threads must sleep rather than spin.
 test-main: .venv/main.done .venv-mxnet/mxnet.done

@@ -1,1 +1,4 @@
-"""Graphs: their primitives, differentiation, simplification, and the plan of what to save."""
+"""The compiler: graphs, their primitives, differentiation, simplification, and the plan of what to save."""
+
+# Loading the table tells `graph` which primitives give conditions.
+from gradsmith.compiler import primitives as primitives

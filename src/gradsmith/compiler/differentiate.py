@@ -6,7 +6,7 @@ smaller than the result, backward continues in a further stage, which has that o
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, or_
@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from gradsmith.compiler.gates import Gate, Gated, gate, total
 from gradsmith.compiler.graph import Graph, Node, apply, const, leaf, leaves_of, walk, where
+from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.compiler.simplify import simplify
 from gradsmith.errors import GradsmithError
@@ -41,7 +42,7 @@ class Sum(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One elementwise pass. Its inputs include a gradient, which gives it its shape."""
+    """One elementwise graph of a backward. Its first input is a gradient, which gives it its shape."""
 
     graph: Graph
     sums: tuple[Sum, ...]
@@ -49,6 +50,8 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Backward:
+    """The gradient of a graph, as stages that run in order."""
+
     dys: tuple[Node, ...]  # a leaf for each output of the forward graph
     stages: tuple[Stage, ...]
     gradients: tuple[Node | None, ...]  # for each input of the forward graph, the leaf that its sums fill
@@ -64,7 +67,9 @@ class Backward:
         writers = sum(one.leaf is node for stage in self.stages for one in stage.sums)
         return self.gradients.index(node) if writers == 1 and node in self.gradients else None
 
-    def run(self, known: dict[Node, T], run_stage: Callable[[Stage, list[T]], Sequence[T]]) -> list[T | None]:
+    def run(
+        self, known: Mapping[Node, T], run_stage: Callable[[Stage, list[T]], Sequence[T]]
+    ) -> list[T | None]:
         """The gradients, given a tensor for every leaf read and a function that returns a stage's sums."""
         known = dict(known)
         for stage in self.stages:
@@ -74,35 +79,30 @@ class Backward:
         return [None if node is None else known[node] for node in self.gradients]
 
 
+@per_graph
 def differentiate(graph: Graph, usage: Usage) -> Backward:
-    key = ("backward", usage)
-    if key not in graph.cache:
-        graph.cache[key] = _Reverse(graph, usage).backward()
-    backward: Backward = graph.cache[key]
-    return backward
+    return _Reverse(graph, usage).backward()
 
 
+@per_graph
 def tangents(graph: Graph, moving: tuple[int, ...]) -> Graph:
     """Forward mode: a graph from the inputs, and a tangent for each at `moving`, to the outputs' tangents.
 
     An elementwise Jacobian is diagonal, so it equals its transpose: a tangent can take the place of `dy`.
     """
-    key = ("tangents", moving)
-    if key not in graph.cache:
-        seeds = {position: leaf(f"d{graph.inputs[position].attr}") for position in moving}
-        outputs = []
-        for output in graph.outputs:
-            terms = [
-                term
-                for position, seed in seeds.items()
-                for term in _Tangent(graph, Usage(frozenset({position}))).terms(output, seed, position)
-            ]
-            outputs.append(reduce(add, terms) if terms else const(0.0))
-        graph.cache[key] = Graph(f"{graph.name}_tangent", (*graph.inputs, *seeds.values()), simplify(outputs))
-    result: Graph = graph.cache[key]
-    return result
+    seeds = {position: leaf(f"d{graph.inputs[position].attr}") for position in moving}
+    outputs = []
+    for output in graph.outputs:
+        terms = [
+            term
+            for position, seed in seeds.items()
+            for term in _Tangent(graph, Usage(frozenset({position}))).terms(output, seed, position)
+        ]
+        outputs.append(reduce(add, terms) if terms else const(0.0))
+    return Graph(f"{graph.name}_tangent", (*graph.inputs, *seeds.values()), simplify(outputs))
 
 
+@per_graph
 def nonlinear_rule(graph: Graph, wanted: frozenset[int]) -> str | None:
     """The name of an op whose rule is on the way to the inputs at `wanted`, and is not linear in `dy`."""
     reverse = _Reverse(graph, Usage(wanted))
@@ -178,38 +178,38 @@ class _Reverse:
 
     def through_nonlinear(self, call: Node, gradients: dict[Domain, Gated]) -> None:
         self.nonlinear.append(call.attr.name)
-        own = self.domain(call)
-        dy = self.gather(own, {domain: gradient.closed() for domain, gradient in gradients.items()})
-        taken = self.taken(own, gradients)
+        inner = self.domain(call)
+        dy = self.gather(inner, {domain: gradient.closed() for domain, gradient in gradients.items()})
+        taken = self.taken(inner, gradients)
         for operand, value in zip(call.args[1:], call.attr.gradients(dy, call.args[1:]), strict=False):
             through = None
             if value is not None and taken is not None:
                 # In a branch not taken, such a rule may still answer dy = 0 with a gradient. A finite one
                 # counts, as it does when the ops are called one by one.
                 through = gate(None, taken | (apply("isfinite", value) & apply("ne", value, 0)))
-            self.send(operand, own, value, through)
+            self.send(operand, inner, value, through)
 
-    def taken(self, own: Domain, gradients: dict[Domain, Gated]) -> Node | None:
-        """Where any of `gradients` is open, in the shape of `own`. None if one is open everywhere."""
+    def taken(self, inner: Domain, gradients: dict[Domain, Gated]) -> Node | None:
+        """Where any of `gradients` is open, in the shape of `inner`. None if one is open everywhere."""
         opened = {domain: dy.gate.is_open for domain, dy in gradients.items() if dy.gate is not None}
         if len(opened) < len(gradients):
             return None
-        conditions = [opened.pop(own)] if own in opened else []
+        conditions = [opened.pop(inner)] if inner in opened else []
         if opened:
             conditions.append(
-                self.gather(own, {d: where(is_open, 1, 0) for d, is_open in opened.items()}) > 0
+                self.gather(inner, {d: where(is_open, 1, 0) for d, is_open in opened.items()}) > 0
             )
         return reduce(or_, conditions)
 
-    def gather(self, own: Domain, values: dict[Domain, Node]) -> Node:
-        """The sum of `values`, in the shape of `own`."""
-        terms = [values[own]] if own in values else []
+    def gather(self, inner: Domain, values: dict[Domain, Node]) -> Node:
+        """The sum of `values`, in the shape of `inner`."""
+        terms = [values[inner]] if inner in values else []
         if len(values) > len(terms):
-            target = Sum(leaf("summed"), self.positions(own))
-            self.seeds[own].append(target.leaf)
+            target = Sum(leaf("summed"), self.positions(inner))
+            self.seeds[inner].append(target.leaf)
             terms.append(target.leaf)
             for domain, value in values.items():
-                if domain != own:
+                if domain != inner:
                     self.outputs[domain].append((target, value))
         return reduce(add, terms)
 

@@ -7,18 +7,14 @@ from typing import Any
 import numpy as np
 
 from gradsmith.compiler.graph import Graph, Node, walk
+from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.compiler.simplify import lower
 
 
 def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
     """The outputs in the dtype `compute`. They are not broadcast, and may be the inputs themselves."""
-    if "reference" not in graph.cache:
-        outputs = lower(graph).outputs
-        order = walk(outputs)
-        uses = Counter([*outputs, *(arg for node in order for arg in node.args)])
-        graph.cache["reference"] = outputs, order, uses
-    outputs, order, uses = graph.cache["reference"]
+    outputs, order, uses = _ordered(graph)
     uses = uses.copy()
     given = dict(zip(graph.inputs, inputs, strict=True))
     values: dict[Node, Any] = {}
@@ -37,3 +33,11 @@ def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
                 if not uses[arg]:
                     del values[arg]
     return [values[node] for node in outputs]
+
+
+@per_graph
+def _ordered(graph: Graph) -> tuple[tuple[Node, ...], list[Node], Counter[Node]]:
+    """The lowered outputs, every node in the order to compute it, and how often each is read."""
+    outputs = lower(graph).outputs
+    order = walk(outputs)
+    return outputs, order, Counter([*outputs, *(arg for node in order for arg in node.args)])

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradsmith.compiler.graph import Node, leaf, leaves_of, rewrite, substitute, walk
+from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.errors import GradsmithError
 
 # The most operations that an op may have, its nested ops and their rules included.
@@ -39,21 +40,15 @@ class Rule:
         return tuple(gradient is None or gradient in linear for gradient in self.gradients)
 
     def _keeps_linear(self, node: Node, linear: list[bool]) -> bool:
-        fixed = [self.dy not in arg.leaves for arg in node.args]
-        match node.op:
-            case "const":
-                return not node.is_condition and node.attr == 0
-            case "add" | "sub" | "neg":
-                return all(linear)
-            case "mul":
-                return (linear[0] and fixed[1]) or (fixed[0] and linear[1])
-            case "div":
-                return linear[0] and fixed[1]
-            case "where":
-                return fixed[0] and linear[1] and linear[2]
-            case "call" | "spread" | "surrogate" | "stop_gradient":
-                return linear[0]
-        return False
+        """Whether `node` is linear in `dy`, given which of its arguments are."""
+        if not node.args:
+            return node.op == "const" and not node.is_condition and node.attr == 0
+        if node.op == "call" or PRIMITIVES[node.op].passes_through:
+            return linear[0]
+        return any(
+            all(linear[i] if i in group else self.dy not in arg.leaves for i, arg in enumerate(node.args))
+            for group in PRIMITIVES[node.op].linear_in
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -44,20 +44,20 @@ def total(gradients: Iterable[Gated]) -> Gated:
     branches: dict[tuple[Gate | None, Node, bool], Gate] = {}
     pending = list(gradients)[::-1]
     while pending:
-        value, this = pending.pop()
-        if this in by_gate:
-            by_gate[this] = by_gate[this] + value
+        value, through = pending.pop()
+        if through in by_gate:
+            by_gate[through] = by_gate[through] + value
             continue
-        if this is not None:
-            negated = this.condition.op == "not"
-            test = this.condition.args[0] if negated else this.condition
-            other = branches.pop((this.outer, test, not negated), None)
+        if through is not None:
+            negated = through.condition.op == "not"
+            test = through.condition.args[0] if negated else through.condition
+            other = branches.pop((through.outer, test, not negated), None)
             if other is not None:
-                pending.append(Gated(where(this.condition, value, by_gate.pop(other)), this.outer))
+                pending.append(Gated(where(through.condition, value, by_gate.pop(other)), through.outer))
                 continue
-            branches[this.outer, test, negated] = this
-        by_gate[this] = value
-    return reduce(_add, (Gated(value, this) for this, value in by_gate.items()))
+            branches[through.outer, test, negated] = through
+        by_gate[through] = value
+    return reduce(_add, (Gated(value, through) for through, value in by_gate.items()))
 
 
 def _add(a: Gated, b: Gated) -> Gated:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-CONDITIONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "isnan", "isfinite"})
+# The primitives whose result is a bool. `primitives` fills this in from its records.
+CONDITIONS: set[str] = set()
 
 
 class Node:
@@ -92,8 +93,8 @@ class Graph:
     name: str
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
-    # What is derived from a graph (plans, source, kernels) is kept here, and so is freed with it.
-    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
+    # The results of `memo.per_graph` functions. Nothing else reads or writes this.
+    memos: dict[object, object] = field(default_factory=dict, repr=False)
 
 
 def leaf(name: str, *, is_condition: bool = False) -> Node:

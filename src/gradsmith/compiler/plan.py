@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate
 from gradsmith.compiler.graph import Graph, Node, leaf, leaves_of, substitute, walk
+from gradsmith.compiler.memo import per_graph
+from gradsmith.compiler.primitives import PRIMITIVES
 
 # With this many conditions, a half-precision input is no larger than their bits.
 _BITS_PER_INPUT = 16
@@ -11,19 +13,12 @@ _BITS_PER_INPUT = 16
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A forward, what it saves, and the backward that reads only that."""
+
     forward: Graph  # the op's outputs, then a condition for each of `bits`
     saved: tuple[int, ...]  # the positions of the inputs that backward reads
     bits: tuple[Node, ...]  # the leaves through which backward reads the saved conditions
     backward: Backward
-
-
-def plan(graph: Graph, usage: Usage) -> Plan:
-    """Saves conditions in place of the full-size inputs that backward reads only through conditions."""
-    key = ("plan", usage)
-    if key not in graph.cache:
-        graph.cache[key] = _plan(graph, usage)
-    result: Plan = graph.cache[key]
-    return result
 
 
 def plan_without_bits(graph: Graph, usage: Usage) -> Plan:
@@ -32,7 +27,9 @@ def plan_without_bits(graph: Graph, usage: Usage) -> Plan:
     return Plan(graph, backward.positions_read(graph), (), backward)
 
 
-def _plan(graph: Graph, usage: Usage) -> Plan:
+@per_graph
+def plan(graph: Graph, usage: Usage) -> Plan:
+    """Saves conditions in place of the full-size inputs that backward reads only through conditions."""
     backward = differentiate(graph, usage)
     bits: dict[Node, Node] = {}
     if backward.stages:
@@ -59,7 +56,7 @@ def _conditions_to_save(stage: Graph, known: frozenset[Node], full: frozenset[No
     combined = [node for node in outside if is_known_condition(node) and node.leaves & avoidable]
 
     def is_logic(node: Node) -> bool:
-        return node.op in ("and", "or", "not")
+        return node.op in PRIMITIVES and PRIMITIVES[node.op].is_logic
 
     # Several combinations may be made of fewer comparisons.
     inside = walk(combined, lambda node: node.args if is_logic(node) else ())

@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.compiler.graph import Node, apply, const, where
+from gradsmith.compiler.graph import CONDITIONS, Node, apply, const, where
 
 PerArgument = Callable[..., tuple[Node | None, ...]]
 
 
 @dataclass(frozen=True)
 class Primitive:
-    """A basic primitive has a `value`, and a line in every back end. A composite has an `expansion`."""
+    """The record of one operation: every fact about it that a pass or a back end needs.
 
+    A basic primitive has a `value`, and a line in every back end. A composite has an `expansion`.
+    """
+
+    arity: int
     # The reference, on NumPy arrays.
     value: Callable[..., Any] | None = None
     # (*args) -> the same value, built from other primitives.
@@ -27,6 +31,27 @@ class Primitive:
     gates: PerArgument | None = None
     # Correctly rounded, so every back end gives the same bits.
     exact: bool = True
+    # Its result is a bool.
+    is_condition: bool = False
+    # How many of its first arguments are bools.
+    conditions: int = 0
+    # Each set of arguments in which it is linear, while the other arguments stay fixed.
+    linear_in: tuple[tuple[int, ...], ...] = ()
+    # Its value is its first argument. It changes only the gradient or the shape.
+    passes_through: bool = False
+    # Its result is rounded, so a compiler that regroups it with its neighbours changes the last bits.
+    rounds: bool = False
+    # It is discontinuous, so the last bit of an argument can change the whole result.
+    jumps: bool = False
+    # It is a polynomial in each branch, so finite arguments never give it an infinite slope.
+    is_polynomial: bool = False
+    # It has no branch or kink, and a framework's own derivative of it is ours.
+    is_unbranched: bool = False
+
+    @property
+    def is_logic(self) -> bool:
+        """Whether it only combines conditions."""
+        return self.conditions == self.arity
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Any], Any]:
@@ -109,58 +134,104 @@ def _erf_slope(x: Node) -> Node:
     return apply("exp", -(x * x)) * (2 / math.sqrt(math.pi))
 
 
+def _polynomial(
+    arity: int, value: Callable[..., Any], derivative: PerArgument, *linear_in: tuple[int, ...]
+) -> Primitive:
+    facts: dict[str, Any] = {"rounds": arity > 1, "is_polynomial": True, "is_unbranched": True}
+    return Primitive(arity, value, derivative=derivative, linear_in=linear_in, **facts)
+
+
+def _step(value: Callable[[Any], Any]) -> Primitive:
+    return Primitive(1, value, jumps=True, is_unbranched=True)
+
+
+def _condition(arity: int, value: Callable[..., Any] | None = None, **facts: Any) -> Primitive:
+    return Primitive(arity, value, is_condition=True, is_polynomial=True, is_unbranched=True, **facts)
+
+
+def _inexact(arity: int, value: Callable[..., Any] | None = None, **facts: Any) -> Primitive:
+    return Primitive(arity, value, exact=False, rounds=True, **facts)
+
+
 def _smooth(value: Callable[[Any], Any], gradient: Callable[[Node, Node, Node], Node]) -> Primitive:
-    return Primitive(value, derivative=lambda dy, y, x: (gradient(dy, y, x),), exact=False)
+    return _inexact(1, value, derivative=lambda dy, y, x: (gradient(dy, y, x),), is_unbranched=True)
+
+
+def _passing(arity: int, derivative: PerArgument | None = None) -> Primitive:
+    return Primitive(
+        arity, expansion=lambda value, *others: value, derivative=derivative, passes_through=True
+    )
 
 
 PRIMITIVES: dict[str, Primitive] = {
     # Arithmetic
-    "add": Primitive(np.add, derivative=lambda dy, y, a, b: (dy, dy)),
-    "sub": Primitive(np.subtract, derivative=lambda dy, y, a, b: (dy, -dy)),
-    "mul": Primitive(np.multiply, derivative=lambda dy, y, a, b: (dy * b, dy * a)),
-    "div": Primitive(np.divide, derivative=lambda dy, y, a, b: (dy / b, -(dy / b * y))),
-    "neg": Primitive(np.negative, derivative=lambda dy, y, x: (-dy,)),
+    "add": _polynomial(2, np.add, lambda dy, y, a, b: (dy, dy), (0, 1)),
+    "sub": _polynomial(2, np.subtract, lambda dy, y, a, b: (dy, -dy), (0, 1)),
+    "mul": _polynomial(2, np.multiply, lambda dy, y, a, b: (dy * b, dy * a), (0,), (1,)),
+    "neg": _polynomial(1, np.negative, lambda dy, y, x: (-dy,), (0,)),
+    "div": Primitive(
+        2,
+        np.divide,
+        derivative=lambda dy, y, a, b: (dy / b, -(dy / b * y)),
+        linear_in=((0,),),
+        rounds=True,
+        is_unbranched=True,
+    ),
     "abs": Primitive(
-        np.abs, derivative=lambda dy, y, x: (where(x < 0, -dy, dy),), gates=lambda x: (abs(x) > 0,)
+        1, np.abs, derivative=lambda dy, y, x: (where(x < 0, -dy, dy),), gates=lambda x: (abs(x) > 0,)
     ),
-    "sqrt": Primitive(np.sqrt, derivative=lambda dy, y, x: (dy / (y * 2),)),
+    "sqrt": Primitive(
+        1, np.sqrt, derivative=lambda dy, y, x: (dy / (y * 2),), rounds=True, is_unbranched=True
+    ),
     "rsqrt": Primitive(
-        expansion=lambda x: 1 / apply("sqrt", x), derivative=lambda dy, y, x: (dy * (y / x * -0.5),)
+        1,
+        expansion=lambda x: 1 / apply("sqrt", x),
+        derivative=lambda dy, y, x: (dy * (y / x * -0.5),),
+        is_unbranched=True,
     ),
-    "fmod": Primitive(np.fmod, derivative=lambda dy, y, a, b: (dy, dy * apply("round", (y - a) / b))),
-    "mod": Primitive(expansion=_mod, derivative=lambda dy, y, a, b: (dy, -(dy * apply("floordiv", a, b)))),
-    "floordiv": Primitive(expansion=_floordiv),
-    "pow": Primitive(np.power, derivative=_power_derivative, exact=False),
-    "power": Primitive(expansion=_power, derivative=_power_derivative, exact=False),
+    "fmod": Primitive(
+        2, np.fmod, derivative=lambda dy, y, a, b: (dy, dy * apply("round", (y - a) / b)), jumps=True
+    ),
+    "mod": Primitive(2, expansion=_mod, derivative=lambda dy, y, a, b: (dy, -(dy * apply("floordiv", a, b)))),
+    "floordiv": Primitive(2, expansion=_floordiv),
+    "pow": _inexact(2, np.power, derivative=_power_derivative, is_unbranched=True),
+    "power": _inexact(2, expansion=_power, derivative=_power_derivative, is_unbranched=True),
     # Steps
-    "floor": Primitive(np.floor),
-    "ceil": Primitive(np.ceil),
-    "round": Primitive(np.rint),
-    "trunc": Primitive(np.trunc),
-    "sign": Primitive(expansion=lambda x: where(x > 0, 1, where(x < 0, -1, abs(x)))),
+    "floor": _step(np.floor),
+    "ceil": _step(np.ceil),
+    "round": _step(np.rint),
+    "trunc": _step(np.trunc),
+    "sign": Primitive(1, expansion=lambda x: where(x > 0, 1, where(x < 0, -1, abs(x)))),
     # Conditions
-    "lt": Primitive(np.less),
-    "le": Primitive(np.less_equal),
-    "gt": Primitive(np.greater),
-    "ge": Primitive(np.greater_equal),
-    "eq": Primitive(np.equal),
-    "ne": Primitive(np.not_equal),
-    "and": Primitive(np.logical_and),
-    "or": Primitive(np.logical_or),
-    "not": Primitive(np.logical_not),
-    "isnan": Primitive(expansion=lambda x: apply("ne", x, x)),
-    "isfinite": Primitive(expansion=lambda x: abs(x) < math.inf),
+    "lt": _condition(2, np.less),
+    "le": _condition(2, np.less_equal),
+    "gt": _condition(2, np.greater),
+    "ge": _condition(2, np.greater_equal),
+    "eq": _condition(2, np.equal),
+    "ne": _condition(2, np.not_equal),
+    "and": _condition(2, np.logical_and, conditions=2),
+    "or": _condition(2, np.logical_or, conditions=2),
+    "not": _condition(1, np.logical_not, conditions=1),
+    "isnan": _condition(1, expansion=lambda x: apply("ne", x, x)),
+    "isfinite": _condition(1, expansion=lambda x: abs(x) < math.inf),
     # Choices
     "where": Primitive(
-        np.where, derivative=lambda dy, y, c, a, b: (None, dy, dy), gates=lambda c, a, b: (None, c, ~c)
+        3,
+        np.where,
+        derivative=lambda dy, y, c, a, b: (None, dy, dy),
+        gates=lambda c, a, b: (None, c, ~c),
+        conditions=1,
+        linear_in=((1, 2),),
+        is_polynomial=True,
     ),
     "maximum": Primitive(
-        expansion=_maximum, derivative=_split_at_tie, gates=lambda a, b: (~(a < b), ~(a > b))
+        2, expansion=_maximum, derivative=_split_at_tie, gates=lambda a, b: (~(a < b), ~(a > b))
     ),
     "minimum": Primitive(
-        expansion=_minimum, derivative=_split_at_tie, gates=lambda a, b: (~(a > b), ~(a < b))
+        2, expansion=_minimum, derivative=_split_at_tie, gates=lambda a, b: (~(a > b), ~(a < b))
     ),
     "clip": Primitive(
+        3,
         expansion=lambda x, low, high: _minimum(_maximum(x, low), high),
         derivative=lambda dy, y, x, low, high: (dy, dy, dy),
         gates=_clip_gates,
@@ -176,22 +247,19 @@ PRIMITIVES: dict[str, Primitive] = {
     "sin": _smooth(np.sin, lambda dy, y, x: dy * apply("cos", x)),
     "cos": _smooth(np.cos, lambda dy, y, x: -(dy * apply("sin", x))),
     "atan": _smooth(np.arctan, lambda dy, y, x: dy / (x * x + 1)),
-    "sigmoid": Primitive(
-        expansion=_sigmoid, derivative=lambda dy, y, x: (dy * (y * apply("sigmoid", -x)),), exact=False
+    "sigmoid": _inexact(
+        1, expansion=_sigmoid, derivative=lambda dy, y, x: (dy * (y * apply("sigmoid", -x)),)
     ),
-    "softplus": Primitive(
+    "softplus": _inexact(
+        1,
         expansion=lambda x: _maximum(x, const(0.0)) + apply("log1p", apply("exp", -abs(x))),
         derivative=lambda dy, y, x: (dy * apply("sigmoid", x),),
-        exact=False,
     ),
     # These pass a value through, and change only its gradient or its shape.
-    "stop_gradient": Primitive(expansion=lambda x: x),
-    "surrogate": Primitive(
-        expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (None, dy)
-    ),
-    "spread": Primitive(
-        expansion=lambda value, like: value, derivative=lambda dy, y, value, like: (dy, None)
-    ),
+    "stop_gradient": _passing(1),
+    "surrogate": _passing(2, lambda dy, y, value, like: (None, dy)),
+    "spread": _passing(2, lambda dy, y, value, like: (dy, None)),
 }
 
 BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.value is not None)
+CONDITIONS.update(name for name, primitive in PRIMITIVES.items() if primitive.is_condition)

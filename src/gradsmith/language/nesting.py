@@ -1,27 +1,25 @@
-"""An op called inside another op or a rule: its graph is copied in, and keeps its rule."""
+"""Nested calls: an op called inside another op or a rule. Its graph is copied in, and keeps its rule."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from gradsmith.compiler.differentiate import Usage, differentiate
+from gradsmith.compiler.differentiate import Stage, Usage, differentiate
 from gradsmith.compiler.formula import Formula, Noise, complete, count_operations
 from gradsmith.compiler.graph import Graph, Node, leaves_of, substitute
+from gradsmith.language.definition import Definition
 from gradsmith.language.scope import Misuse, current
 from gradsmith.language.value import TracedValue, float_node
 
-if TYPE_CHECKING:
-    from gradsmith.language.definition import Definition
 
-
-def call(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TracedValue:
+def apply(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TracedValue:
     formula, operands = _bind(definition, args, kwargs)
     current().grow(formula.size + 1)
     return TracedValue(formula.call(_with_noise(definition, formula, operands, formula.noise)))
 
 
 def vjp(
-    definition: "Definition", dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[TracedValue | None, ...]:
     """Per element, like a rule: nothing is summed."""
     formula, operands = _bind(definition, args, kwargs)
@@ -34,7 +32,7 @@ def vjp(
     known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise), strict=True))
     known[backward.dys[0]] = float_node(dy)
 
-    def copy_in(stage: Any, values: list[Node]) -> tuple[Node, ...]:
+    def copy_in(stage: Stage, values: list[Node]) -> tuple[Node, ...]:
         current().grow(count_operations(stage.graph.outputs))
         return substitute(stage.graph.outputs, dict(zip(stage.graph.inputs, values, strict=True)))
 
@@ -42,12 +40,12 @@ def vjp(
     return tuple(None if gradient is None else TracedValue(gradient) for gradient in gradients)
 
 
-def explain(definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NoReturn:
+def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> NoReturn:
     raise Misuse(f"calls `{definition.name}.explain`", "Call it outside the op, with real tensors.")
 
 
 def _bind(
-    definition: "Definition", args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Formula, list[Node]]:
     scope = current()
     inputs, scalars, fixed = definition.signature.bind(args, kwargs)
@@ -64,7 +62,7 @@ def _bind(
 
 
 def _with_noise(
-    definition: "Definition", formula: Formula, operands: list[Node], noise: Sequence[Noise]
+    definition: Definition, formula: Formula, operands: list[Node], noise: Sequence[Noise]
 ) -> list[Node]:
     scope = current()
     known = dict(zip((*formula.inputs, *formula.options), operands, strict=True))

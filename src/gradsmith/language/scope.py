@@ -12,13 +12,13 @@ from gradsmith.errors import GradsmithError
 class Misuse(GradsmithError):
     """Something that the language lacks. The tracer adds the op's name and the place."""
 
-    def __init__(self, deed: str, fix: str):
-        super().__init__(deed, fix)
-        self.deed = deed
+    def __init__(self, mistake: str, fix: str):
+        super().__init__(mistake, fix)
+        self.mistake = mistake
         self.fix = fix
 
     def __str__(self) -> str:
-        return f"This code {self.deed}.\n{self.fix}"
+        return f"This code {self.mistake}.\n{self.fix}"
 
 
 class Scope:

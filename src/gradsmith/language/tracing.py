@@ -74,7 +74,7 @@ def _tracing(scope: Scope, function: Function, subject: str) -> Iterator[None]:
     try:
         yield
     except Misuse as error:
-        raise GradsmithError(f"{subject} {error.deed}{_place(error, function)}.\n{error.fix}") from error
+        raise GradsmithError(f"{subject} {error.mistake}{_place(error, function)}.\n{error.fix}") from error
     except RecursionError:
         if not outermost:
             raise

@@ -13,7 +13,6 @@ from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.language.kinds import framework_of
 from gradsmith.language.scope import Misuse, current
 
-_LOGIC = ("and", "or", "not")
 _OPERATOR_UFUNCS = {
     "add": "add",
     "subtract": "sub",
@@ -119,11 +118,11 @@ class TracedValue:
                 "A float option is not known until the op runs, so choose with `gs.where`, or branch on an "
                 "option that is a bool, int, str or None."
             )
-        deed = (
+        mistake = (
             "uses Python's `if`, `and`, `or`, `not`, `max()`, `min()` or a chained comparison on a traced "
             "value"
         )
-        raise Misuse(deed, fix)
+        raise Misuse(mistake, fix)
 
     def __float__(self) -> NoReturn:
         raise Misuse(
@@ -231,6 +230,6 @@ def _condition_node(value: object) -> Node:
 
 def compute(primitive: str, *arguments: object) -> TracedValue:
     current().grow(1)
-    conditions = len(arguments) if primitive in _LOGIC else int(primitive == "where")
+    conditions = PRIMITIVES[primitive].conditions
     nodes = [*map(_condition_node, arguments[:conditions]), *map(float_node, arguments[conditions:])]
     return TracedValue(apply(primitive, *nodes))

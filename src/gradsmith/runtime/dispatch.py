@@ -1,52 +1,70 @@
-"""Finds the framework that an object belongs to, without importing any framework first."""
+"""The lookup from a call's arguments to the framework that takes it.
+
+A framework's folder is imported only when one of its tensors arrives, so `import gradsmith` imports none.
+"""
 
 import importlib
-from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from gradsmith.language import nesting
+from gradsmith.language.definition import Definition
 from gradsmith.language.kinds import framework_of
 from gradsmith.language.scope import CURRENT
+from gradsmith.runtime.entry import Arguments, Entry, Keywords
+
+
+class Receiver(Protocol):
+    """What an op hands its calls to: a framework's `Entry`, or a go-between such as Keras's."""
+
+    def apply(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Any: ...
+
+    def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]: ...
+
+    def explain(self, definition: Definition, args: Arguments, kwargs: Keywords) -> str: ...
 
 
 def load(framework: str, part: str) -> ModuleType:
-    """The module `part` of a framework's folder."""
+    """The module `part` of a framework's folder. Each caller declares what it expects as a protocol."""
     return importlib.import_module(f"gradsmith.frameworks.{framework}.{part}")
 
 
-def runner(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """The module whose `call`, `vjp` and `explain` take these arguments: that of the first tensor."""
+def entry_of(framework: str) -> Entry:
+    entry: Entry = load(framework, "backend").ENTRY
+    return entry
+
+
+def receiver(args: Arguments, kwargs: Keywords) -> Receiver:
+    """That of the first tensor among the arguments, or NumPy's if there is none."""
     for value in (*args, *kwargs.values()) if kwargs else args:
-        name = _runner_name(type(value))
+        name = _receiver_name(type(value))
         if name:
-            return _RUNNERS[name]
-    return _RUNNERS[_runner_name(np.ndarray)]
+            return _RECEIVERS[name]
+    return _RECEIVERS[_receiver_name(np.ndarray)]
 
 
-_NESTING = "nesting"
-_RUNNERS: dict[str, ModuleType] = {}
+_RECEIVERS: dict[str, Receiver] = {"nesting": nesting}
 _NAMES: dict[type, str] = {}
 
 
-def _runner_name(kind: type) -> str:
-    """The key of a type's runner, which is loaded by now, or "" for a type that is no tensor."""
+def _receiver_name(kind: type) -> str:
+    """The key of a type's receiver, which is loaded by now, or "" for a type that is no tensor."""
     if CURRENT.get() is not None:
-        _RUNNERS.setdefault(_NESTING, importlib.import_module("gradsmith.language.nesting"))
-        return _NESTING
+        return "nesting"
     try:
         return _NAMES[kind]
     except KeyError:
         # NumPy's scalars count as numbers, which go with every framework.
         framework = None if issubclass(kind, np.generic) else framework_of(kind)
         if framework is not None:
-            _RUNNERS[framework] = load(framework, "calls")
+            _RECEIVERS[framework] = load(framework, "backend").ENTRY
         return _NAMES.setdefault(kind, framework or "")
 
 
 # This is all that `torch.compiler.assume_constant_result` does. It has to be here, and without torch, because
 # an op's first call, which imports torch's folder, may already be inside `torch.compile`.
-_runner_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_receiver_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 # Likewise `tf.autograph.experimental.do_not_convert`. AutoGraph would follow that import, and log a failure.
-runner.autograph_info__ = None  # type: ignore[attr-defined]
+receiver.autograph_info__ = None  # type: ignore[attr-defined]

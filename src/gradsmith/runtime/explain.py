@@ -1,4 +1,4 @@
-"""The text of `op.explain`."""
+"""The text of `op.explain`: both formulas, what is saved for backward, and the path."""
 
 import math
 import textwrap
@@ -10,13 +10,16 @@ from gradsmith.compiler.plan import Plan
 from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.compiler.program import Program
 from gradsmith.compiler.source import OPERATORS, Dialect, Names, listing
-from gradsmith.runtime.operands import Dtypes, Shape
+from gradsmith.runtime.call import Call
+from gradsmith.runtime.operands import Shape, bits_of
 
-_ARGUMENTS = {"where": "a, b, c", "clip": "a, b, c", "maximum": "a, b", "minimum": "a, b", "fmod": "a, b"}
-_PASS_THROUGH = ("stop_gradient", "surrogate", "spread")
 LANGUAGE = Dialect(
     {
-        **{name: f"{name}({_ARGUMENTS.get(name, 'a')})" for name in PRIMITIVES if name not in _PASS_THROUGH},
+        **{
+            name: f"{name}({', '.join('abc'[: one.arity])})"
+            for name, one in PRIMITIVES.items()
+            if not one.passes_through
+        },
         **OPERATORS,
         "mod": "a % b",
         "floordiv": "a // b",
@@ -26,16 +29,13 @@ LANGUAGE = Dialect(
 )
 
 
-def explain(
-    program: Program,
-    plan: Plan,
-    shapes: Sequence[Shape],
-    sizes: Sequence[int],
-    dtypes: Dtypes,
-    shape: Shape,
-    path: str | None,
-) -> str:
-    """`shapes` and `sizes`, in bytes, are those of each operand, noise included. A number's size is 0."""
+def explanation(call: Call, plan: Plan, path: str) -> str:
+    """The call's shapes must be tuples. A size that is no int is unknown, and counts as 1."""
+    program, shapes, shape, dtypes = call.program, call.shapes, call.shape, call.dtypes
+    sizes = [
+        math.prod(size for size in one if isinstance(size, int)) * bits_of(name) // 8 if name else 0
+        for one, name in zip(shapes, call.names, strict=True)
+    ]
     names = Names()
     backward = plan.backward
     leaves = (
@@ -53,7 +53,7 @@ def explain(
         "forward": _assignments(plan.forward, results, named, names),
         "backward": _backward(program, backward, shapes, shape, named, names),
         "saved for backward": saved or ["nothing"],
-        **({"path": [path]} if path else {}),
+        "path": [path],
     }
     lines = [f"{program.name}: {dtypes.result} {shape}, computed in {dtypes.compute}"]
     for title, body in sections.items():

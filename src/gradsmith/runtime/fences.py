@@ -1,4 +1,4 @@
-"""Keeps a framework's graph compiler from changing what an op means.
+"""Fences: identity operations that keep a framework's graph compiler from changing what an op means.
 
 XLA and TensorFlow's Grappler turn `x / c` into a product and regroup arithmetic, and XLA fuses a product into
 a sum. They may do so in one of forward and backward and not in the other, which then disagree on a
@@ -13,9 +13,6 @@ from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.compiler.simplify import lower
 from gradsmith.compiler.source import Dialect
 
-_ROUNDING = {"add", "sub", "mul", "sqrt", *(name for name, one in PRIMITIVES.items() if not one.exact)}
-_JUMPS = ("floor", "ceil", "round", "trunc", "fmod")
-
 
 def fenced(dialect: Dialect) -> Dialect:
     """The dialect, with two more functions for its user to supply.
@@ -24,7 +21,7 @@ def fenced(dialect: Dialect) -> Dialect:
     through neither, and must not be able to tell that a divisor is one number for many elements.
     """
     templates = {
-        name: re.sub(r"\b[ab]\b", r"fence(\g<0>)", text) if name in _ROUNDING else text
+        name: re.sub(r"\b[ab]\b", r"fence(\g<0>)", text) if PRIMITIVES[name].rounds else text
         for name, text in dialect.templates.items()
     }
     return Dialect({**templates, "div": "fence(a) / divisor(b, a)"}, dialect.constant)
@@ -38,7 +35,9 @@ def mended_for_xla(graph: Graph, dialect: Dialect) -> Graph:
     """
     outputs = lower(graph, dialect.templates).outputs
     order = walk(outputs)
-    deciding = set(walk(node for node in order if node.is_condition or node.op in _JUMPS))
+    deciding = set(
+        walk(node for node in order if node.is_condition or (node.args and PRIMITIVES[node.op].jumps))
+    )
     new: dict[Node, Node] = {}
     for node in order:
         args = [new[arg] for arg in node.args]

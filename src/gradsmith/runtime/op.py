@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, ov
 
 import numpy as np
 
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
 from gradsmith.language.definition import Definition
-from gradsmith.runtime.dispatch import load, runner
+from gradsmith.runtime.dispatch import entry_of, load, receiver
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,7 +44,7 @@ class Op(Generic[Parameters]):
     def __call__(self, /, *inputs: Any, key: Any, **options: Any) -> Any: ...
 
     def __call__(self, /, *inputs: Any, **options: Any) -> Any:
-        return runner(inputs, options).call(self._definition, inputs, options)
+        return receiver(inputs, options).apply(self._definition, inputs, options)
 
     def grad(self, rule: RuleFunction) -> RuleFunction:
         """Attaches `rule(dy, *inputs, **options)`, which returns one gradient, or None, for each input."""
@@ -63,19 +63,18 @@ class Op(Generic[Parameters]):
         """The gradient of each input for the upstream gradient `dy`, or None where there is none."""
         if isinstance(dy, (np.floating, np.integer)):
             dy = float(dy)  # a number, as it is among the inputs
-        gradients: tuple[Any, ...] = runner((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
-        return gradients
+        return receiver((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
 
     def explain(self, /, *inputs: Any, **options: Any) -> str:
         """Both formulas, what is saved for backward, and which path this call takes and why."""
-        text: str = runner(inputs, options).explain(self._definition, inputs, options)
-        return text
+        return receiver(inputs, options).explain(self._definition, inputs, options)
 
     def plot(self, /, **options: Any) -> "Figure":
         """A Matplotlib figure of the value and the gradients along the first input, with the formulas.
 
         Keywords give numbers to the options and the other inputs. One that has no default is shown at 1.
         """
+        # By name, because the tools are built on ops.
         figure: Figure = importlib.import_module("gradsmith.tools.plot.plotting").plot(
             self._definition, options
         )
@@ -83,15 +82,25 @@ class Op(Generic[Parameters]):
 
     def get_config(self) -> dict[str, str]:
         """Keras calls this to save an op that is an `activation=`."""
-        config: dict[str, str] = load("keras", "saving").op_config(self)
-        return config
+        load("keras", "saving")  # It registers this class with Keras.
+        try:
+            return {"op": f"{self.__module__}:{self.__reduce__()}"}
+        except _Unpicklable:
+            # Keras has opened the file by now, so an error would destroy the model that it held.
+            name = f"{self.__module__}:{self._definition.key}"
+            warn(
+                f"`{self.__name__}` has no import name in `{self.__module__}`, so another process can load "
+                f"this model only with `custom_objects={{{name!r}: op}}`.\n"
+                f"Define the op, or assign it to a name, at the top level of that module."
+            )
+            return {"op": name}
 
     @property
     def __ms_class__(self) -> bool:
         """MindSpore's compiler asks this of an object, then parses its methods. It is given some it can."""
         if "mindspore" not in sys.modules:
             raise AttributeError("__ms_class__")
-        load("mindspore", "graph.graphs").make_parsable(self)
+        entry_of("mindspore").prepare(self._definition)
         return True
 
     @property
@@ -117,10 +126,10 @@ class Op(Generic[Parameters]):
     def __reduce__(self) -> str:
         module: Any = sys.modules.get(self.__module__)
         names: list[str] = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
-        own = functools.reduce(
+        found = functools.reduce(
             lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
         )
-        if own is self:
+        if found is self:
             return str(self.__qualname__)
         if names:
             return next((name for name in names if not name.startswith("_")), names[0])

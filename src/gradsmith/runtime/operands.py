@@ -1,13 +1,18 @@
-"""The rules for a call's operands, which are the same in every framework. Dtypes go by their names."""
+"""The rules for a call's operands, and their errors. An operand is an input or a float option of an op.
+
+The rules are the same in every framework, so dtypes go by their names.
+"""
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsmith.compiler.differentiate import Usage
+from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.language.kinds import framework_of
@@ -15,6 +20,8 @@ from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.language.value import as_float
 
 Shape = tuple[int, ...]
+# The size of an axis that a compiled graph learns only when it runs.
+DYNAMIC = -1
 
 # The largest magnitude that rounds to zero: half the smallest denormal.
 ROUNDS_TO_ZERO = {"float16": 2.0**-25, "bfloat16": 2.0**-134, "float32": 2.0**-150, "float64": 0.0}
@@ -22,12 +29,19 @@ LARGEST_LOST = max(ROUNDS_TO_ZERO.values())
 
 
 class Dtypes(NamedTuple):
+    """The dtype that a call computes in, and the one that its result is rounded to."""
+
     compute: str
     result: str
 
     def of_gradient(self, dtype: str | None) -> str:
         """An integer or bool input has become a float, and so does its gradient."""
         return dtype if dtype is not None and dtype in FLOAT_DTYPES else self.compute
+
+
+def bits_of(dtype: str) -> int:
+    """The size of one element."""
+    return int(re.sub(r"\D", "", dtype) or 8)
 
 
 def describe(program: Program, position: int) -> str:
@@ -63,15 +77,23 @@ def dtypes(program: Program, names: Sequence[str | None]) -> Dtypes:
     return Dtypes("float64" if "float64" in floats else "float32", floats[0] if floats else "float32")
 
 
+def broadcast(shapes: Sequence[Shape]) -> Shape:
+    """As in NumPy, but sizes may be dynamic. Raises a ValueError if the shapes do not broadcast."""
+    distinct = set(shapes) - {()}
+    if len(distinct) < 2:
+        return distinct.pop() if distinct else ()
+    known = np.broadcast_shapes(*(tuple(1 if size == DYNAMIC else size for size in one) for one in distinct))
+    dynamic = {axis for one in distinct for axis, size in enumerate(one, -len(one)) if size == DYNAMIC}
+    return tuple(
+        DYNAMIC if size == 1 and axis in dynamic else size for axis, size in enumerate(known, -len(known))
+    )
+
+
 def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
     try:
-        return np.broadcast_shapes(*shapes)
+        return broadcast(shapes)
     except ValueError:
         raise not_broadcastable(program, shapes) from None
-
-
-def with_noise(program: Program, shapes: Sequence[Shape]) -> list[Shape]:
-    return program.with_noise(shapes, lambda some: np.broadcast_shapes(*some))
 
 
 def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithError:
@@ -82,6 +104,12 @@ def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithErr
         f"The inputs of `{program.name}` have shapes that do not broadcast: {listed}.\n"
         f"Axes line up from the right, as in NumPy. Give a per-channel vector trailing axes of length 1, or "
         f"use a layer with `axis`."
+    )
+
+
+def not_dense(program: Program, position: int, kind: str, conversion: str) -> GradsmithError:
+    return GradsmithError(
+        f"{describe(program, position)} is {kind}, and ops need dense ones.\nConvert it with {conversion}."
     )
 
 
@@ -104,20 +132,27 @@ def option_needs_gradient(program: Program, position: int) -> GradsmithError:
 def warn_if_lost(program: Program, values: Sequence[Any], result: str) -> None:
     """Warns, once, about a number among the inputs that the result's dtype cannot tell from zero."""
     for position, value in enumerate(values[: program.arity]):
-        if type(value) is float and 0 < abs(value) <= ROUNDS_TO_ZERO[result]:
-            key = ("warned", position, result)
-            if key not in program.graph.cache:
-                program.graph.cache[key] = True
-                warn(
-                    f"{describe(program, position)} is {value:g}, which rounds to 0 in {result}, the "
-                    f"result's dtype.\nUse a larger number, or convert the data to a wider dtype first."
-                )
+        if type(value) is not float or not 0 < abs(value) <= ROUNDS_TO_ZERO[result]:
+            continue
+        if (position, result) not in (warned := _warned(program.graph)):
+            warned.add((position, result))
+            warn(
+                f"{describe(program, position)} is {value:g}, which rounds to 0 in {result}, the "
+                f"result's dtype.\nUse a larger number, or convert the data to a wider dtype first."
+            )
 
 
-def usage(wanted: Sequence[int], shapes: Sequence[Shape], shape: Shape) -> Usage:
-    """For a call whose shapes are all known. A number has the shape ()."""
+@per_graph
+def _warned(graph: Graph) -> set[tuple[int, str]]:
+    return set()
+
+
+def usage(wanted: Iterable[int], shapes: Sequence[Shape], shape: Shape) -> Usage:
+    """All that the operands' `shapes` and the result's `shape` tell backward. A number has the shape ()."""
+    # Two dynamic sizes may differ: one of them may be 1.
+    is_known = shape != () and DYNAMIC not in shape
     return Usage(
         frozenset(wanted),
-        scalar=frozenset(position for position, own in enumerate(shapes) if own == ()),
-        full=frozenset(position for position, own in enumerate(shapes) if own == shape and shape != ()),
+        scalar=frozenset(position for position, one in enumerate(shapes) if one == ()),
+        full=frozenset(position for position, one in enumerate(shapes) if is_known and one == shape),
     )

@@ -18,9 +18,7 @@ def only(path):
         pytest.fail(f"an op left the {path} path")
 
     with pytest.MonkeyPatch.context() as patch, gs.config(kernels=path == "kernels"):
-        patch.setattr(
-            *((portable, "function") if path == "kernels" else (fusing.Compiled, "__init__")), forbidden
-        )
+        patch.setattr(*((portable, "function") if path == "kernels" else (fusing, "compiled")), forbidden)
         yield
 
 

@@ -178,7 +178,7 @@ def test_kernels_outlive_a_plan_that_another_thread_replaces():
     for _ in range(2):
         with only("kernels"):
             assert [one.tolist() for one in outcome(op, [-2, 0.5], dy=[1, 2])] == [[-3, 3], [0, 6]]
-        op._definition.bind((1.0,), {})[0].graph.cache.clear()
+        op._definition.bind((1.0,), {})[0].graph.memos.clear()
         gc.collect()
 
 

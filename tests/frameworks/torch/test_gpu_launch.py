@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch.fused import buffers
+from gradsmith.frameworks.torch.fused import steps
 from gradsmith.kernels.gpu import grid
 from tests.frameworks.torch import test_kernels
 from tests.frameworks.torch.test_kernels import check_prelu, fresh_prelu
@@ -30,7 +30,8 @@ class TestLaunch:
         ("dtype", "layout"), [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)]
     )
     def test_usual_layouts_take_one_kernel_each_way(self, dtype, layout, log, monkeypatch):
-        monkeypatch.setattr(buffers, "_fixed", lambda *args: pytest.fail("a copy or a full-size sum"))
+        for step in ("expand", "reduce"):
+            monkeypatch.setattr(steps.Steps, step, lambda *args: pytest.fail("a copy or a full-size sum"))
         shape = (3, 16, 7, 9)
         x = self.integers(*shape, dtype=dtype).contiguous(memory_format=layout)
         per_axis = [[size if i == axis else 1 for i, size in enumerate(shape)] for axis in range(4)]

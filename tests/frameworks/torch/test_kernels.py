@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch.fused import buffers, launch, threads
+from gradsmith.frameworks.torch.fused import eager, launch, steps, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only
@@ -54,7 +54,10 @@ def compiled(monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_usual_layouts_need_no_copy_and_no_separate_sum(dtype, layout, monkeypatch):
-    monkeypatch.setattr(buffers, "_fixed", lambda *args: pytest.fail("a copy or a sum outside the kernel"))
+    for step in ("expand", "reduce"):
+        monkeypatch.setattr(
+            steps.Steps, step, lambda *args: pytest.fail("a copy or a sum outside the kernel")
+        )
     for shape in ((3, 5, 7, 9), (16, 48, 12, 11)):
         x = integers(*shape, dtype=dtype).contiguous(memory_format=layout)
         per_axis = [[size if i == axis else 1 for i, size in enumerate(shape)] for axis in range(4)]
@@ -283,7 +286,7 @@ def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
     op = fresh_prelu()
     for size in range(2, 600):
         op(torch.ones(size), 0.5)
-    cache = op._definition.bind((1.0, 1.0), {})[0].graph.cache
+    cache = vars(eager._routes(op._definition.bind((1.0, 1.0), {})[0].graph))
     assert max(len(value) for value in cache.values() if isinstance(value, dict)) <= 256
     assert len(compiled) == 1
 

@@ -54,7 +54,7 @@ def fresh_process(tmp_path_factory):
         import torch
         import gradsmith as gs
 
-        assert "gradsmith.frameworks.torch.calls" not in sys.modules
+        assert "gradsmith.frameworks.torch.backend" not in sys.modules
         first = torch.compile(lambda x: gs.ops.sign_ste(x), fullgraph=True, backend="aot_eager")
         x = torch.tensor([0.5, 2], requires_grad=True)
         print("compiled", torch.autograd.grad(first(x).sum(), x)[0].tolist())

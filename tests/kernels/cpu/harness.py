@@ -52,14 +52,14 @@ def jit(function, dtypes, target=RUNNABLE["host"], lanes=32):
     """The function, as one of equally long 1-D arrays."""
     module, result_dtype = build(function, dtypes, target, lanes)
     loaded = load(module, target)
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (2 + len(dtypes)))
+    key = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (2 + len(dtypes)))
 
     def call(*arrays):
         size = len(arrays[0])
         count = -(-size // lanes)
         padded = [np.resize(np.asarray(a, d), count * lanes) for a, d in zip(arrays, dtypes, strict=True)]
         out = np.empty(count * lanes, result_dtype)
-        signature(loaded.address("run"))(count, out.ctypes.data, *(a.ctypes.data for a in padded))
+        key(loaded.address("run"))(count, out.ctypes.data, *(a.ctypes.data for a in padded))
         return out[:size]
 
     return call

@@ -22,12 +22,12 @@ TRIPLES = [
 
 
 def scaling(factor, *callees):
-    module, signature = ir.Module(), ir.FunctionType(F64, [F64])
-    function = ir.Function(module, signature, "scale")
+    module, key = ir.Module(), ir.FunctionType(F64, [F64])
+    function = ir.Function(module, key, "scale")
     builder = ir.IRBuilder(function.append_basic_block())
     (x,) = function.args
     for name in callees:
-        x = builder.call(ir.Function(module, signature, name), [x])
+        x = builder.call(ir.Function(module, key, name), [x])
     builder.ret(builder.fmul(x, F64(factor)))
     return module
 

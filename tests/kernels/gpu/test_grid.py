@@ -15,12 +15,12 @@ def per_channel(outer, channels, inner):
 
 @pytest.mark.parametrize(("size", "index"), [(2**31 - 2 * BLOCK, "int32"), (2**31 - 1, "int64")])
 def test_indexes_widen_before_a_masked_one_would_overflow(size, index):
-    assert Grid("float32", size, [FULL], [FULL]).signature.indexes == index
+    assert Grid("float32", size, [FULL], [FULL]).key.indexes == index
 
 
 def test_the_masked_rows_of_a_tile_count_too():
-    assert per_channel(1, 3, 2**29).signature.indexes == "int64"
-    assert per_channel(2**10, 3, 2**19).signature.indexes == "int32"
+    assert per_channel(1, 3, 2**29).key.indexes == "int64"
+    assert per_channel(2**10, 3, 2**19).key.indexes == "int32"
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 56 * 56), (256, 512, 7 * 7), (2**16, 64, 1), (2**16, 3, 1)])
@@ -33,7 +33,7 @@ def test_usual_shapes_waste_little_and_write_few_partial_sums(shape):
 
 def test_shapes_share_a_few_kernels_and_each_has_a_small_sample():
     shapes = itertools.product((2, 100), (2, 3, 16, 50, 64, 1000), (*range(1, 300), 784, 1024, 1025))
-    signatures = {per_channel(*shape).signature for shape in shapes}
+    signatures = {per_channel(*shape).key for shape in shapes}
     assert len(signatures) <= 20
     for grid in map(sample, signatures):
         assert grid.programs >= 4

@@ -28,7 +28,7 @@ def test_the_last_program_reaches_the_last_elements(monkeypatch):
 
     def last_program(result, access):
         grid = Grid("float32", 2 * RUN, [full, channels], [access])
-        kernel = Kernel(Graph("large", (x, weight), (result,)), grid.signature)
+        kernel = Kernel(Graph("large", (x, weight), (result,)), grid.key)
         last = interpreter.TensorHandle(np.array([grid.programs - 1], np.int32), tl.int32)
         monkeypatch.setattr(interpreter.InterpreterBuilder, "create_get_program_id", lambda *axis: last)
         if access.kind is Kind.RUNS:

@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.jax.dialect import DIALECT
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.runtime.fences import fenced, mended_for_xla
 
 _FENCED = fenced(DIALECT)
@@ -25,21 +27,21 @@ def number(value: float, dtype: str) -> Any:
 
 def evaluate(graph: Graph, values: Sequence[Array], compute: str) -> list[Array]:
     """The outputs in the dtype `compute`, each of the type that all the values broadcast to."""
-    if "jax" not in graph.cache:
-        scope = {"jnp": jnp, "lax": lax, "divisor": _divisor}
-        graph.cache["jax"] = source.function(
-            mended_for_xla(graph, _FENCED), _FENCED, scope, ["number", "fence"]
-        )
-    function: Callable[..., tuple[Array, ...]] = graph.cache["jax"]
     widened = [_widened(value, compute) for value in values]
     # Adding this changes nothing, and LLVM drops it once XLA has done its rewriting.
     nothing = _hidden(number(-0.0, compute))
     with jax.numpy_rank_promotion("allow"):
-        results = function(
+        results = _function(graph)(
             lambda value: _hidden(number(value, compute)), lambda value: value + nothing, *widened
         )
     like = broadcast(widened, compute)
     return [spread(result, like) for result in results]
+
+
+@per_graph
+def _function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
+    scope = {"jnp": jnp, "lax": lax, "divisor": _divisor}
+    return source.function(mended_for_xla(graph, _FENCED), _FENCED, scope, ["number", "fence"])
 
 
 def spread(value: Array, like: Array) -> Array:
@@ -90,3 +92,11 @@ def _hidden(constant: Any) -> Any:
 
 def _divisor(divisor: Array, dividend: Array) -> Array:
     return jnp.where(dividend == dividend, divisor, dividend)
+
+
+def deciding_dtypes(values: Sequence[Any], arity: int) -> list[str | None]:
+    """A Python float that a transform has made an array is still a number, unless it is the only float."""
+    names = [None if isinstance(value, float) else value.dtype.name for value in values]
+    floats = [position for position in range(arity) if names[position] in FLOAT_DTYPES]
+    weak = [position for position in floats if values[position].weak_type and not values[position].ndim]
+    return names if weak == floats else [None if i in weak else name for i, name in enumerate(names)]

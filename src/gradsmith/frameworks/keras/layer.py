@@ -14,7 +14,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.keras import saving
 from gradsmith.language.state import Buffer, Param, State
 from gradsmith.runtime import layers
-from gradsmith.runtime.dispatch import load
+from gradsmith.runtime.dispatch import entry_of
 from gradsmith.runtime.op import Op, definition_of
 
 _KERAS_ARGUMENTS = ("name", "dtype", "trainable", "autocast", "activity_regularizer")
@@ -153,7 +153,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         arguments = {name: self._argument_config(name) for name in sorted(self._arguments)}
-        own = {"autocast": self.autocast, **saving.op_config(self.op), "arguments": arguments}
+        own = {"autocast": self.autocast, **self.op.get_config(), "arguments": arguments}
         return {**super().get_config(), **own}
 
     def _argument_config(self, name: str) -> Any:
@@ -212,9 +212,7 @@ def as_operand(value: Any) -> Any:
 def _is_in_graph(tensor: Any) -> bool:
     """Keras also traces a layer to learn its shapes, and throws that graph away."""
     backend = keras.backend.backend()
-    return (
-        backend in _TRACING_BACKENDS and not in_symbolic_scope() and load(backend, "calls").is_traced(tensor)
-    )
+    return backend in _TRACING_BACKENDS and not in_symbolic_scope() and entry_of(backend).is_traced(tensor)
 
 
 def _is_same(a: Any, b: Any) -> bool:

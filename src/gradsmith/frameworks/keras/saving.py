@@ -1,6 +1,5 @@
 """Ops and bound arguments, as a Keras file holds them. Users store these, so every name here has to stay."""
 
-import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -8,26 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from gradsmith.errors import GradsmithError, warn
+from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import DEFINITIONS
 from gradsmith.language.state import Buffer, Param, State
 from gradsmith.runtime.op import Op
 
 PACKAGE = "gradsmith"
-
-
-def op_config(op: Op[...]) -> dict[str, str]:
-    try:
-        return {"op": f"{op.__module__}:{op.__reduce__()}"}
-    except pickle.PicklingError:
-        # Keras has opened the file by now, so an error would destroy the model that it held.
-        name = f"{op.__module__}:{op._definition.key}"
-        warn(
-            f"`{op.__name__}` has no import name in `{op.__module__}`, so another process can load this "
-            f"model only with `custom_objects={{{name!r}: op}}`.\n"
-            f"Define the op, or assign it to a name, at the top level of that module."
-        )
-        return {"op": name}
 
 
 def op_from(config: Mapping[str, Any]) -> Op[...]:

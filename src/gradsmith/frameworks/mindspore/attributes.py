@@ -11,13 +11,13 @@ from mindspore import Parameter, Tensor, nn, ops
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore import cells, operators
 from gradsmith.frameworks.mindspore.graph.graphs import Source
-from gradsmith.frameworks.mindspore.graph.specialise import exported, unique_name
-from gradsmith.frameworks.mindspore.tasks import DYNAMIC, broadcast
+from gradsmith.frameworks.mindspore.graph.specialise import exported
+from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import Symbol, is_learned, name_of
 from gradsmith.language.signature import Signature
 from gradsmith.runtime import layers
 from gradsmith.runtime.op import definition_of
-from gradsmith.runtime.operands import Shape
+from gradsmith.runtime.operands import DYNAMIC, Shape, broadcast
 
 
 class Attributes:

@@ -6,7 +6,8 @@ from mindspore import Parameter, Tensor, nn
 
 from gradsmith.frameworks.mindspore import operators
 from gradsmith.frameworks.mindspore.attributes import Attributes
-from gradsmith.frameworks.mindspore.graph.specialise import register, specialise, unique_name
+from gradsmith.frameworks.mindspore.graph.specialise import register, specialise
+from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import DTYPES, is_learned
 from gradsmith.language.state import Buffer, Param, State
 from gradsmith.runtime import layers

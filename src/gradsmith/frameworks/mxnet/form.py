@@ -62,6 +62,11 @@ class Form(NamedTuple):
             name for name in self.definition.signature.inputs if name in self.tensors and name not in owned
         ]
 
+    @property
+    def wanted(self) -> list[int]:
+        """Every tensor among the inputs: MXNet says which gradients it wants only as backward runs."""
+        return [at for at, name in enumerate(self.definition.signature.inputs) if name in self.tensors]
+
     def by_operand(self, of_tensors: Sequence[Any], otherwise: Any) -> list[Any]:
         known = dict(zip(self.tensors, of_tensors, strict=True))
         return [known.get(name, otherwise) for name in self.names]

@@ -9,7 +9,7 @@ import numpy as np
 from mxnet.gluon import HybridBlock, Parameter
 
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.mxnet import calls, hybrid, tensors
+from gradsmith.frameworks.mxnet import backend, hybrid, tensors
 from gradsmith.language.state import Buffer, State
 from gradsmith.runtime import layers
 from gradsmith.runtime.op import Op
@@ -121,7 +121,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
         axes = tuple((name, self._axis(name)) for name in bound if name in parameters)
         if F is mx.sym:
             self._note_graph()
-        return calls.run_in_mode(definition, (), given, axes, is_symbolic=F is mx.sym)
+        return backend.run_in_mode(definition, (), given, axes, is_symbolic=F is mx.sym)
 
     def _options(self) -> list[str]:
         return [name for name in self.op._definition.signature.options if name != layers.MODE]

@@ -6,7 +6,7 @@ import mxnet as mx
 
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.mxnet import calls, tensors
+from gradsmith.frameworks.mxnet import backend, tensors
 from gradsmith.frameworks.mxnet.extension import library
 from gradsmith.frameworks.mxnet.form import CHANNELS
 from gradsmith.language.signature import REQUIRED
@@ -46,7 +46,7 @@ def LeakyReLU(
     # The built-in's names ignore a `gamma` that they have no use for.
     inputs = (data,) if gamma is None or (second is None and isinstance(act_type, str)) else (data, gamma)
     axes = ((second, CHANNELS),) if second is not None and isinstance(gamma, tensors.TENSOR) else ()
-    return calls.run_in_mode(definition, inputs, options, axes, is_symbolic=is_symbolic)
+    return backend.run_in_mode(definition, inputs, options, axes, is_symbolic=is_symbolic)
 
 
 def _chosen(act_type: Any, slope: float, lower: float, upper: float) -> tuple[Op[...], dict[str, Any]]:

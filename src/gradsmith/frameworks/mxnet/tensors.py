@@ -1,4 +1,7 @@
-"""Checks a call's operands, and sorts them into tensors and numbers."""
+"""A request: a call's operands, sorted into tensors and numbers.
+
+It has no shapes. Symbols have none, and the extension asks for them only as MXNet infers them.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,7 +23,7 @@ TENSOR = (NDArray, Symbol)
 _NUMPY_STYLE = (mx.np.ndarray, mx.sym.np._Symbol)
 
 
-class Call(NamedTuple):
+class Request(NamedTuple):
     form: Form
     program: Program  # prediction's, if the form follows the mode
     values: list[Any]  # for each input and float option, a tensor or a float
@@ -31,17 +34,17 @@ class Call(NamedTuple):
     is_numpy_style: bool  # the caller uses `mx.np`, whose arrays the classic operators refuse
 
     def dtype_names(self) -> list[str]:
-        """For each tensor. A Symbol whose dtype cannot be known yet is taken for MXNet's default."""
-        if self.is_symbolic:
-            return [hybrid.dtype_of(symbol) or "float32" for symbol in self.tensors]
-        return [dtype_name(array) for array in self.tensors]
+        return [*map(dtype_name, self.tensors)]
 
     def styled(self, result: Any) -> Any:
         return result.as_np_ndarray() if self.is_numpy_style else result
 
 
-def dtype_name(array: Any) -> str:
-    dtype = np.dtype(array.dtype)
+def dtype_name(tensor: Any) -> str:
+    """A Symbol whose dtype cannot be known yet is taken for MXNet's default."""
+    if isinstance(tensor, Symbol):
+        return hybrid.dtype_of(tensor) or "float32"
+    dtype = np.dtype(tensor.dtype)
     # MXNet's bfloat16 is a record with one field of that name.
     return str(dtype.names[0] if dtype.names else dtype.name)
 
@@ -50,13 +53,13 @@ def classic(tensor: Any) -> Any:
     return tensor.as_nd_ndarray() if isinstance(tensor, _NUMPY_STYLE) else tensor
 
 
-def checked(
+def request(
     definition: Definition,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     axes: tuple[tuple[str, Axis], ...] = (),
     follows_mode: bool = False,
-) -> Call:
+) -> Request:
     signature = definition.signature
     # Outside NumPy's shape semantics MXNet's scalars have one axis, which `bind` would refuse in an option.
     scalars = {name: kwargs[name] for name in signature.options if _is_scalar(kwargs.get(name))}
@@ -78,7 +81,7 @@ def checked(
         values.append(value)
     context, is_symbolic = _whereabouts(program, tensors)
     form = Form(definition, fixed, tuple(tensors), tuple(numbers), axes, follows_mode, kernels_enabled())
-    return Call(
+    return Request(
         form, program, values, [*tensors.values()], [*numbers.values()], context, is_symbolic, is_numpy_style
     )
 
@@ -89,9 +92,8 @@ def _is_scalar(value: Any) -> bool:
 
 def _check_tensor(program: Program, position: int, tensor: Any) -> None:
     if isinstance(tensor, mx.nd.sparse.BaseSparseNDArray):
-        raise GradsmithError(
-            f"{operands.describe(program, position)} is a sparse array ({tensor.stype}), and ops need dense "
-            f'ones.\nConvert it with `.tostype("default")`.'
+        raise operands.not_dense(
+            program, position, f"a sparse array ({tensor.stype})", '`.tostype("default")`'
         )
     if position >= program.arity and isinstance(tensor, NDArray) and tensor.grad is not None:
         raise operands.option_needs_gradient(program, position)

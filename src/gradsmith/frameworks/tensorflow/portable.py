@@ -9,6 +9,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
 from gradsmith.runtime.fences import fenced, mended_for_xla
 
@@ -88,13 +89,14 @@ class _Xla(_Eager):
 
 def evaluate(graph: Graph, values: Sequence[Tensor], compute: str, for_xla: bool) -> tuple[Tensor, ...]:
     """The outputs in the dtype `compute`, not broadcast. A value is a tensor or a float."""
-    key = ("tensorflow", for_xla)
-    if key not in graph.cache:
-        written = mended_for_xla(graph, _FENCED) if for_xla else graph
-        graph.cache[key] = source.function(written, _FENCED, {"tf": tf}, ["number", "fence", "divisor"])
-    function: Callable[..., tuple[Tensor, ...]] = graph.cache[key]
     mode = (_Eager if tf.executing_eagerly() else _Xla if for_xla else _Grappler)(compute)
-    return function(mode.number, mode.fence, mode.divisor, *map(mode.operand, values))
+    return _function(graph, for_xla)(mode.number, mode.fence, mode.divisor, *map(mode.operand, values))
+
+
+@per_graph
+def _function(graph: Graph, for_xla: bool) -> Callable[..., tuple[Tensor, ...]]:
+    written = mended_for_xla(graph, _FENCED) if for_xla else graph
+    return source.function(written, _FENCED, {"tf": tf}, ["number", "fence", "divisor"])
 
 
 def rounded(value: Tensor, dtype: Any) -> Tensor:

@@ -1,36 +1,44 @@
-"""`torch.export`, `torch.jit.trace`, ONNX and `torch.func.functionalize`, which take no custom backward."""
+"""The path for `torch.export`, `torch.jit.trace`, ONNX and `torch.func.functionalize`.
+
+None of them takes a custom backward.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradsmith.compiler.differentiate import nonlinear_rule
 from gradsmith.compiler.graph import Graph, Node, apply, rewrite, where
+from gradsmith.compiler.program import Program
 from gradsmith.compiler.simplify import lower
 from gradsmith.errors import warn
 from gradsmith.frameworks.torch import portable, private, standard, tensors
+from gradsmith.runtime.call import Call
 
 
 def is_active() -> bool:
     return torch.compiler.is_exporting() or tensors.is_jit_tracing() or private.is_functionalizing()
 
 
-def call(this: tensors.Call) -> Tensor:
-    program, graph, values = this.program, this.program.graph, this.values
+def run(call: Call, values: Sequence[Any]) -> list[Tensor]:
+    program, graph, compute = call.program, call.program.graph, tensors.DTYPES[call.dtypes.compute]
     given = {i: value for i, value in enumerate(values) if isinstance(value, Tensor)}
     if torch.onnx.is_in_onnx_export():
         # ONNX has no gradients.
-        (result,) = portable.evaluate(_for_onnx(graph), values, this.compute, this.device)
+        (result,) = portable.evaluate(_for_onnx(graph), values, compute, call.place)
     else:
         # An exported graph may be trained whatever its examples required.
         floats = [i for i, tensor in given.items() if i < program.arity and tensor.is_floating_point()]
-        _warn_of_nonlinear_rules(this, floats)
-        (result,) = standard.evaluate(graph, values, floats, this.compute, this.device)
+        _warn_of_nonlinear_rules(program, floats)
+        (result,) = standard.evaluate(graph, values, floats, compute, call.place)
     (value,) = lower(graph).outputs
     unread = [tensor for i, tensor in given.items() if graph.inputs[i] not in value.leaves]
     if unread or not value.args:
         # Shapes stay out of Python, where a tracer would freeze them.
         result = torch.broadcast_tensors(result, *unread)[0].clone()  # type: ignore[no-untyped-call]
-    return result.to(this.result)
+    return [result.to(tensors.DTYPES[call.dtypes.result])]
 
 
 def _for_onnx(graph: Graph) -> Graph:
@@ -55,8 +63,7 @@ def _for_onnx(graph: Graph) -> Graph:
     return Graph(graph.name, graph.inputs, rewrite(lower(graph).outputs, replaced))
 
 
-def _warn_of_nonlinear_rules(this: tensors.Call, positions: list[int]) -> None:
-    program = this.program
+def _warn_of_nonlinear_rules(program: Program, positions: list[int]) -> None:
     for position in positions:
         culprit = nonlinear_rule(program.graph, frozenset({position}))
         if culprit is not None:

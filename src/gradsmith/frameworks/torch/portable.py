@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.torch.dialect import DIALECT
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
@@ -37,15 +38,17 @@ def evaluate(
     graph: Graph, values: Sequence[Any], compute: torch.dtype, device: torch.device
 ) -> tuple[Tensor, ...]:
     """The outputs in the dtype `compute`. They are not broadcast, and may be the inputs themselves."""
-    if "torch" not in graph.cache:
-        graph.cache["torch"] = source.function(graph, DIALECT, {"torch": torch, "fmod": fmod}, ["number"])
-    function: Callable[..., tuple[Tensor, ...]] = graph.cache["torch"]
     scalar = partial(number, dtype=compute, device=device)
     converted = [
         value if node.is_condition else value.to(compute) if isinstance(value, Tensor) else scalar(value)
         for node, value in zip(graph.inputs, values, strict=True)
     ]
-    return function(scalar, *converted)
+    return _function(graph)(scalar, *converted)
+
+
+@per_graph
+def _function(graph: Graph) -> Callable[..., tuple[Tensor, ...]]:
+    return source.function(graph, DIALECT, {"torch": torch, "fmod": fmod}, ["number"])
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

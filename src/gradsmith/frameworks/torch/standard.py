@@ -12,26 +12,26 @@ import torch
 from torch import Tensor
 
 from gradsmith.compiler.differentiate import Usage, nonlinear_rule, tangents
-from gradsmith.compiler.graph import CONDITIONS, Graph, walk
+from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.plan import plan
-from gradsmith.compiler.primitives import BASIC
+from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.frameworks.torch import portable
 
-# Two sets of primitives within which torch's derivatives are ours. They do not mix: torch multiplies the
-# zero gradient of a branch not taken by its slope, which only a polynomial's never makes infinite.
-_POLYNOMIAL = {"leaf", "const", "add", "sub", "mul", "neg", "where", *CONDITIONS}
-_UNBRANCHED = {"leaf", "const", "power", "rsqrt", *BASIC} - {"where", "abs", "fmod"}
 
-
+@per_graph
 def is_native(graph: Graph) -> bool:
-    """Whether torch differentiates the graph's plain value as we do, to every order."""
-    if "native to torch" not in graph.cache:
-        used = {
-            "mul" if node.op == "div" and node.args[1].op == "const" else node.op
-            for node in walk(graph.outputs)
-        }
-        graph.cache["native to torch"] = used <= _POLYNOMIAL or used <= _UNBRANCHED
-    return bool(graph.cache["native to torch"])
+    """Whether torch differentiates the graph's plain value as we do, to every order.
+
+    It does if all the primitives are polynomial, or all are unbranched. The two kinds do not mix: torch
+    multiplies the zero gradient of a branch not taken by its slope, which may be infinite.
+    """
+    used = [
+        PRIMITIVES.get("mul" if node.op == "div" and node.args[1].op == "const" else node.op)
+        for node in walk(graph.outputs)
+        if node.args
+    ]
+    return all(one and one.is_polynomial for one in used) or all(one and one.is_unbranched for one in used)
 
 
 def evaluate(

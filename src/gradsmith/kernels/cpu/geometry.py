@@ -92,8 +92,8 @@ class Geometry:
         # Partial sums may take as much memory as a float32 result, and no more.
         self.most_parts = max(1, min(worth, 4 * size // max(part, 1))) if pool else 1
         header = [size, self.most_parts, shared, part, *(pool or (0, 0, 0))]
-        self._words = (ctypes.c_int64 * (len(header) + len(words)))(*header, *words)
-        self.address = ctypes.addressof(self._words)
+        self.words = (ctypes.c_int64 * (len(header) + len(words)))(*header, *words)
+        self.address = ctypes.addressof(self.words)
 
 
 def _padded(size: int) -> int:

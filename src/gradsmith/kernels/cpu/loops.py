@@ -27,8 +27,8 @@ _SINGLE = (Kind.NUMBER, Kind.SCALAR)
 _COST_OF_A_LONG_GRAPH = 150
 
 
-class Signature(NamedTuple):
-    """All that machine code depends on, besides its graph: the kind and dtype of each input, then output."""
+class KernelKey(NamedTuple):
+    """All that a kernel is compiled for, besides its graph: the kind and dtype of each input, then output."""
 
     compute: str
     slots: tuple[tuple[Kind, str], ...]
@@ -41,20 +41,20 @@ def python_api(name: str) -> int:
 
 
 class Loops:
-    def __init__(self, graph: Graph, signature: Signature, target: Target):
+    def __init__(self, graph: Graph, key: KernelKey, target: Target):
         self.module = ir.Module()
-        self._graph, self._signature, self._target = graph, signature, target
-        lanes = MAX_LANES * 4 // ITEM_SIZE[signature.compute]
+        self._graph, self._key, self._target = graph, key, target
+        lanes = MAX_LANES * 4 // ITEM_SIZE[key.compute]
         self._lanes = lanes if cost(graph.outputs) < _COST_OF_A_LONG_GRAPH else lanes // 2
         self._sweep = self._build_sweep()
         self._worker = self._build_worker()
         self.run = self._build_run()
 
     def _operands(self, code: Code, geometry: Scalar, operands: Scalar, scratch: Scalar) -> list[Operand]:
-        compute = self._signature.compute
+        compute = self._key.compute
         return [
             Operand(code, slot, kind, dtype, compute, self._lanes, geometry, operands, scratch)
-            for slot, (kind, dtype) in enumerate(self._signature.slots)
+            for slot, (kind, dtype) in enumerate(self._key.slots)
         ]
 
     def _build_sweep(self) -> Code:
@@ -62,7 +62,7 @@ class Loops:
         code = Code(self.module, self._target, "sweep", 6)
         geometry, addresses, scratch, part, start, stop = code.function.args
         operands = self._operands(code, geometry, addresses, scratch)
-        graph, lanes, element = self._graph, self._lanes, STORAGE[self._signature.compute]
+        graph, lanes, element = self._graph, self._lanes, STORAGE[self._key.compute]
         inputs = dict(zip(graph.inputs, operands, strict=False))
         span = Span(part, start, code.first_lanes(code.sub(stop, start), lanes))
 
@@ -86,7 +86,7 @@ class Loops:
         if not is_condition:
             return partial(code.spread, single, self._lanes)
         # LLVM would rebuild a repeated bit at every turn of the loop, so it travels as a float.
-        element = STORAGE[self._signature.compute]
+        element = STORAGE[self._key.compute]
         ones = code.vector(ir.Constant(ir.VectorType(element, 1), [1.0]))
         flags = code.spread(single.select(ones, 0), self._lanes)
         return lambda: flags > 0
@@ -123,11 +123,9 @@ class Loops:
         geometry, threads, addresses = code.function.args
         parts = code.smaller(threads, code.word(geometry, Header.MOST_PARTS))
         arity = len(self._graph.inputs)
-        tiled = [slot for slot, (kind, _) in enumerate(self._signature.slots[:arity]) if kind is Kind.TILED]
+        tiled = [slot for slot, (kind, _) in enumerate(self._key.slots[:arity]) if kind is Kind.TILED]
         summed = [
-            slot
-            for slot, (kind, _) in enumerate(self._signature.slots)
-            if slot >= arity and kind not in _DENSE
+            slot for slot, (kind, _) in enumerate(self._key.slots) if slot >= arity and kind not in _DENSE
         ]
         memory = self._allocate(code, geometry, parts) if tiled or summed else None
         scratch = (

@@ -43,7 +43,9 @@ class Tile(NamedTuple):
         return BLOCK // self.width
 
 
-class Signature(NamedTuple):
+class KernelKey(NamedTuple):
+    """All that a kernel is compiled for, besides its graph. Sizes are not part of it."""
+
     compute: str
     indexes: str  # their dtype
     inputs: tuple[Slot, ...]
@@ -61,7 +63,7 @@ class Grid:
         size: int,
         inputs: Sequence[Access],
         outputs: Sequence[Access],
-        like: Signature | None = None,
+        like: KernelKey | None = None,
     ):
         """With `like`, the grid of that kernel, for operands that suit it."""
         self.size, self.inputs, self.outputs = size, inputs, outputs
@@ -76,7 +78,7 @@ class Grid:
             extents, self.programs = [rows, columns], self._down * self._across
             reach = (rows + tile.height) * columns + tile.width
         slots = like.inputs if like else tuple(_input_slot(access, summed) for access in inputs)
-        self.signature = like or Signature(
+        self.key = like or KernelKey(
             compute,
             # Masked elements have indexes too, and those must not overflow either.
             "int32" if reach < NARROW_INDEX_LIMIT else "int64",
@@ -97,7 +99,12 @@ class Grid:
         return (1, 1, self.programs) if output.kind is Kind.SCALAR else None
 
 
-def sample(signature: Signature) -> Grid:
+def shares_channels(outputs: Sequence[Access]) -> bool:
+    """Whether one grid can write all these outputs."""
+    return len({(one.channels, one.inner) for one in outputs if one.kind in CHANNEL_KINDS}) <= 1
+
+
+def sample(key: KernelKey) -> Grid:
     """A small pass for this very kernel, with several programs, and with a ragged end on every side."""
 
     def length(least: int, is_even: bool) -> int:
@@ -110,18 +117,18 @@ def sample(signature: Signature) -> Grid:
         channels, inner = {Kind.RUNS: (5, count), Kind.TILED: (count, 1)}.get(slot.kind, (1, 1))
         return Access(slot.kind, slot.dtype, channels, inner)
 
-    tile, layout = signature.tile, (1, 1)
+    tile, layout = key.tile, (1, 1)
     if tile is None:
-        size = length(2 * BLOCK, signature.is_even)
+        size = length(2 * BLOCK, key.is_even)
     else:
-        columns = length(tile.width, signature.is_even)
+        columns = length(tile.width, key.is_even)
         size = 3 * (tile.height // 3 + 1) * columns
         layout = (3, columns) if tile.kind is Kind.RUNS else (columns, 1)
     outputs = [
         Access(slot.kind, slot.dtype, *(layout if slot.kind in CHANNEL_KINDS else (1, 1)))
-        for slot in signature.outputs
+        for slot in key.outputs
     ]
-    return Grid(signature.compute, size, list(map(input_access, signature.inputs)), outputs, like=signature)
+    return Grid(key.compute, size, list(map(input_access, key.inputs)), outputs, like=key)
 
 
 def _blocks(length: int, block: int) -> int:

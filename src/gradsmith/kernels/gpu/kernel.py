@@ -1,7 +1,7 @@
 """Compiles kernels, for the current device or ahead of time.
 
 Triton's JIT would specialise on each call's arguments: it makes an integer 1 a constant, picks 32 or 64 bits
-by value, and passes every float as float32. Here the signature alone decides the binary, so the one that is
+by value, and passes every float as float32. Here the key alone decides the binary, so the one that is
 checked, whether on the device or without one, is the one that runs.
 """
 
@@ -14,9 +14,10 @@ from triton.compiler import ASTSource
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.simplify import lower
 from gradsmith.kernels.gpu import text
-from gradsmith.kernels.gpu.grid import ALIGNMENT, WARPS, Signature
+from gradsmith.kernels.gpu.grid import ALIGNMENT, WARPS, KernelKey
 
 # (programs) -> a function of the kernel's arguments, which queues it on the current stream
 Start = Callable[[int], Callable[..., None]]
@@ -39,8 +40,8 @@ _LOADED: list[Any] = []
 
 
 class Kernel:
-    def __init__(self, graph: Graph, signature: Signature):
-        self.text = text.write(graph, signature)
+    def __init__(self, graph: Graph, key: KernelKey):
+        self.text = text.write(graph, key)
         self.module = source.load_module(self.text.module, {})
 
     def compile(self, capability: int) -> Any:
@@ -61,8 +62,7 @@ class Kernel:
         return lambda programs: compiled[programs, 1, 1]
 
 
+@per_graph
 def is_too_large(graph: Graph) -> bool:
-    if "triton cost" not in graph.cache:
-        templates = [text.DIALECT.templates[node.op] for node in walk(lower(graph).outputs) if node.args]
-        graph.cache["triton cost"] = sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates)
-    return bool(graph.cache["triton cost"] > COST_LIMIT)
+    templates = [text.DIALECT.templates[node.op] for node in walk(lower(graph).outputs) if node.args]
+    return sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates) > COST_LIMIT

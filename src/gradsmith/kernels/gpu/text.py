@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph, Node, leaves_of, rewrite
 from gradsmith.compiler.simplify import lower
-from gradsmith.kernels.gpu.grid import BLOCK, Signature, Slot
+from gradsmith.kernels.gpu.grid import BLOCK, KernelKey, Slot
 from gradsmith.kernels.layout import ITEM_SIZE, Kind
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -64,12 +64,12 @@ def fresh(names: source.Names, wish: str) -> str:
     return names.fresh(wish.encode("ascii", "replace").decode())
 
 
-def write(graph: Graph, signature: Signature) -> Text:
+def write(graph: Graph, key: KernelKey) -> Text:
     """The kernel takes its inputs, its outputs, and then the integers of its grid."""
     names = source.Names(RESERVED)
     name = fresh(names, f"{graph.name}_kernel")
-    body = _Body(graph, signature, names)
-    lines = [f"FLOAT: tl.constexpr = tl.{signature.compute}", *body.lines]
+    body = _Body(graph, key, names)
+    lines = [f"FLOAT: tl.constexpr = tl.{key.compute}", *body.lines]
     header = f"def {name}({', '.join(parameter.name for parameter in body.parameters)}):"
     kernel = "@triton.jit\n" + "\n    ".join([header, *lines]) + "\n"
     helpers = [NARROWED] if body.narrows else []
@@ -122,24 +122,24 @@ def store_bits(pointers: Sequence[str], conditions: Sequence[str]) -> list[str]:
 
 
 class _Body:
-    def __init__(self, graph: Graph, signature: Signature, names: source.Names):
-        self._signature, self._names, self._read = signature, names, leaves_of(graph.outputs)
+    def __init__(self, graph: Graph, key: KernelKey, names: source.Names):
+        self._key, self._names, self._read = key, names, leaves_of(graph.outputs)
         self._operands: list[Parameter] = []
         self._integers: list[Parameter] = []
         self.narrows = False
         self.lines = self._indexes()
-        values = [self._input(*pair) for pair in zip(graph.inputs, signature.inputs, strict=True)]
+        values = [self._input(*pair) for pair in zip(graph.inputs, key.inputs, strict=True)]
         statements, results = listing(graph, values, names)
         self.lines += statements
-        floats = [slot for slot in signature.outputs if slot.kind is not Kind.BITS]
+        floats = [slot for slot in key.outputs if slot.kind is not Kind.BITS]
         for slot, result in zip(floats, results, strict=False):
             self.lines.append(self._store(slot, self._pointer("out", slot), result))
-        pointers = [self._pointer("bits", slot) for slot in signature.outputs[len(floats) :]]
+        pointers = [self._pointer("bits", slot) for slot in key.outputs[len(floats) :]]
         self.lines += store_bits(pointers, results[len(floats) :])
         self.parameters = [*self._operands, *self._integers]
 
     def _integer(self, name: str, is_aligned: bool) -> str:
-        self._integers.append(Parameter(name, self._signature.indexes, False, is_aligned))
+        self._integers.append(Parameter(name, self._key.indexes, False, is_aligned))
         return name
 
     def _pointer(self, stem: str, slot: Slot) -> str:
@@ -149,14 +149,14 @@ class _Body:
         return name
 
     def _indexes(self) -> list[str]:
-        signature, tile = self._signature, self._signature.tile
+        key, tile = self._key, self._key.tile
         if tile is None:
-            self._integer("size", signature.is_even)
-            return flat_indexes(signature.indexes)
+            self._integer("size", key.is_even)
+            return flat_indexes(key.indexes)
         self._integer("rows", False)
-        self._integer("columns", signature.is_even)
+        self._integer("columns", key.is_even)
         return [
-            f"program = tl.program_id(0).to(tl.{signature.indexes})",
+            f"program = tl.program_id(0).to(tl.{key.indexes})",
             f"across = tl.cdiv(columns, {tile.width})",
             "down = program // across",
             f"row = down * {tile.height} + tl.arange(0, {tile.height})",
@@ -169,7 +169,7 @@ class _Body:
         name = fresh(self._names, node.attr)
         if slot.kind is Kind.NUMBER:
             number = self._names.fresh(f"{name}_number")
-            self._operands.append(Parameter(number, self._signature.compute, False, False))
+            self._operands.append(Parameter(number, self._key.compute, False, False))
             value = f"tl.full((), {number}, FLOAT)"
         elif slot.kind is Kind.BITS:
             value = load_bit(self._pointer(name, slot))
@@ -210,4 +210,4 @@ class _Body:
         return f"tl.store({pointer} + index, {value}, inside)"
 
     def _skips_float32(self, slot: Slot) -> bool:
-        return self._signature.compute == "float64" and ITEM_SIZE[slot.dtype] == 2
+        return self._key.compute == "float64" and ITEM_SIZE[slot.dtype] == 2

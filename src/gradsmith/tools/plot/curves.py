@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.numpy import calls
+from gradsmith.frameworks.numpy.backend import ENTRY
 from gradsmith.language.definition import Definition
 from gradsmith.language.signature import REQUIRED
 
@@ -55,18 +55,19 @@ def sample(definition: Definition, given: Mapping[str, Any]) -> Curves:
 
     gradients = {}
     for name, up, down in zip(
-        signature.inputs, *(with_one_draw(calls.vjp, dy) for dy in (1, -1)), strict=True
+        signature.inputs, *(with_one_draw(ENTRY.vjp, dy) for dy in (1, -1)), strict=True
     ):
         if up is not None:
             gradients[f"d{name} for dy = 1"] = up
             if not np.array_equal(down, -up, equal_nan=True):
                 gradients[f"d{name} for dy = -1"] = down
     typical = {name: np.array(settings[name], np.float32) for name in others}
-    formulas = calls.explain(definition, (np.zeros(_POINTS, np.float32),), {**settings, **typical}, path=None)
+    explained = ENTRY.explain(definition, (np.zeros(_POINTS, np.float32),), {**settings, **typical})
+    formulas = explained.rpartition("\npath:")[0]
     call = (
         f"{definition.name}({', '.join([axis, *(f'{name}={value!r}' for name, value in settings.items())])})"
     )
-    return Curves(call, formulas, axis, x, with_one_draw(calls.call), gradients)
+    return Curves(call, formulas, axis, x, with_one_draw(ENTRY.apply), gradients)
 
 
 def _settings(definition: Definition, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradsmith.frameworks.jax.arrays import _deciding_dtypes
 from gradsmith.frameworks.jax.portable import (
     _divisor,
     _hidden,
     _widened,
     broadcast,
+    deciding_dtypes,
     number,
     rounded,
     spread,
@@ -28,7 +28,7 @@ class Operands:
 
     def __init__(self, inputs: list[Any], options: dict[str, Any]):
         values = [_array_or_float(value) for value in inputs]
-        floats = [name for name in _deciding_dtypes(values, len(values)) if name and name in FLOAT_DTYPES]
+        floats = [name for name in deciding_dtypes(values, len(values)) if name and name in FLOAT_DTYPES]
         self.compute = "float64" if "float64" in floats else "float32"
         self.result = floats[0] if floats else "float32"
         self.values = [self._float_array(value) for value in values]

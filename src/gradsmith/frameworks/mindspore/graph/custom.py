@@ -1,25 +1,28 @@
-"""Puts a kernel in a compiled graph, as an `ops.Custom` that enters it through `entry.cc`."""
+"""A kernel in a compiled graph: an `ops.Custom` that enters it through `entry.cc`."""
 
 import ctypes
 import functools
 import math
 import os
+import platform
 import secrets
-import shlex
+import shutil
 import struct
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from mindspore import Tensor, ops
 from mindspore._c_expression.typing import type_to_type_id
 
-from gradsmith.frameworks.mindspore import cells, portable, scratch
-from gradsmith.frameworks.mindspore.fusing import Compiled
-from gradsmith.frameworks.mindspore.tasks import Spec, Task
-from gradsmith.frameworks.mindspore.tensors import DTYPES
+from gradsmith.frameworks.mindspore import cells, fusing, portable, scratch
+from gradsmith.frameworks.mindspore.tensors import DTYPES, stored
+from gradsmith.kernels.native import build
+from gradsmith.runtime import schedule
+from gradsmith.runtime.route import Pass, Spec
+from gradsmith.runtime.schedule import Expand, Loop
 
 _TOKEN = secrets.randbits(62) + 1
 # MindSpore's wheels use the old `std::string`.
@@ -35,33 +38,39 @@ def unavailable() -> str | None:
     return None if _library() else "no C++ compiler could build their entry point"
 
 
-def function(task: Task) -> Callable[..., tuple[Tensor, ...]]:
-    """A function for graph mode, from the task's inputs to its outputs."""
-    compiled = Compiled(task)
-    outputs = [spec.stored for spec in task.outputs]
-    words = struct.pack("3q", _TOKEN, compiled.kernel.address, compiled.geometry.address)
-    for spec in (*compiled.inputs, *outputs):
-        words += struct.pack("q16s", math.prod(spec.stored.shape), spec.stored.dtype.encode())
-    names = [f"x{position}" for position in range(len(task.inputs))]
-    arguments = [
-        f"ops.broadcast_to(ops.cast({name}, ms.{task.compute}), {task.shape})"
-        if i in compiled.expanded
-        else name
-        for i, name in enumerate(names)
-    ]
-    results = [
-        f"parts[{i}]" if spec.shape else f"ops.reshape(parts[{i}], ())" for i, spec in enumerate(outputs)
-    ]
-    body = [f"parts = kernel(header, {', '.join(arguments)})", f"return {cells.as_tuple(results)}"]
-    text = cells.define(f"def fused({', '.join(names)})", body)
-    # The module stays loaded, and so keeps the machine code for as long as any graph may run it.
-    scope = {
-        "kernel": _operator(outputs),
-        "header": Tensor(np.frombuffer(words, np.int64).copy()),
-        "compiled": compiled,
-    }
+def function(work: Pass) -> Callable[..., tuple[Tensor, ...]]:
+    """The pass's schedule, printed as a function for graph mode."""
+    steps, _, results = schedule.of_pass(work)
+    body, scope = [], {}
+    for step in steps:
+        inputs = ", ".join(f"x{value}" for value in step.inputs)
+        if isinstance(step, Loop):
+            scope = _scope(step)
+            body.append(f"parts = kernel(header, {inputs})")
+            made = [
+                f"parts[{i}]" if stored(spec).shape else f"ops.reshape(parts[{i}], ())"
+                for i, spec in enumerate(step.work.outputs)
+            ]
+        elif isinstance(step, Expand):
+            made = [f"ops.broadcast_to(ops.cast({inputs}, ms.{step.target.dtype}), {step.target.shape})"]
+        else:
+            made = [f"rounded(sum_to({inputs}, {step.target.shape}), ms.{step.target.dtype})"]
+        body += [f"x{value} = {expression}" for value, expression in zip(step.outputs, made, strict=True)]
+    header = f"def fused({', '.join(f'x{value}' for value in range(len(work.inputs)))})"
+    text = cells.define(header, [*body, f"return {cells.as_tuple([f'x{value}' for value in results])}"])
     generated: Callable[..., tuple[Tensor, ...]] = portable.load(text, scope).fused
     return generated
+
+
+def _scope(loop: Loop) -> dict[str, Any]:
+    kernel, geometry = fusing.compiled(loop)
+    outputs = [*map(stored, loop.work.outputs)]
+    words = struct.pack("3q", _TOKEN, kernel.address, geometry.address)
+    for spec in (*map(stored, loop.work.inputs), *outputs):
+        words += struct.pack("q16s", math.prod(spec.shape), spec.dtype.encode())
+    header = Tensor(np.frombuffer(words, np.int64).copy())
+    # The module stays loaded, and so keeps the machine code for as long as any graph may run it.
+    return {"kernel": _operator(outputs), "header": header, "compiled": (kernel, geometry)}
 
 
 def _operator(outputs: Sequence[Spec]) -> ops.Custom:
@@ -82,13 +91,12 @@ def _operator(outputs: Sequence[Spec]) -> ops.Custom:
 
 @functools.cache
 def _library() -> Path | None:
-    """Building takes about half a second, so each process has its own copy, and there is no cache."""
+    """A copy of this process's own, since MindSpore opens the file again for each graph."""
     try:
         library = scratch.folder() / f"entry-{os.getpid()}.so"
-        compiler = shlex.split(os.environ.get("CXX") or "g++")
-        arguments = [*_FLAGS, str(Path(__file__).with_name("entry.cc")), "-o", str(library)]
-        subprocess.run([*compiler, *arguments], check=True, capture_output=True)
+        with build.library(Path(__file__).with_name("entry.cc"), _FLAGS, platform.platform()) as path:
+            shutil.copy(path, library)
         ctypes.c_int64.in_dll(ctypes.CDLL(str(library)), "gradsmith_token").value = _TOKEN
-    except (OSError, ValueError, subprocess.CalledProcessError):
+    except (OSError, ValueError, build.NoCompiler, build.BuildFailed):
         return None
     return library

@@ -7,6 +7,7 @@ from the operands' shapes and dtypes.
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -17,13 +18,16 @@ from gradsmith.frameworks.mindspore import cells, fusing, portable
 from gradsmith.frameworks.mindspore.graph import custom, rules
 from gradsmith.frameworks.mindspore.graph.specialise import exported, is_forward_mode, register, specialise
 from gradsmith.frameworks.mindspore.refusals import RefusalCell
-from gradsmith.frameworks.mindspore.tasks import DYNAMIC, NUMBER, Spec
-from gradsmith.frameworks.mindspore.tensors import Call, Symbol
+from gradsmith.frameworks.mindspore.tensors import Symbol
 from gradsmith.kernels import cpu
 from gradsmith.language.config import kernels_enabled_everywhere
 from gradsmith.language.definition import Definition
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.runtime import operands
+from gradsmith.runtime.call import Call
+from gradsmith.runtime.dispatch import entry_of
 from gradsmith.runtime.op import Op
+from gradsmith.runtime.route import Route
 
 
 class Source:
@@ -44,15 +48,16 @@ class Source:
 
     def call(self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[str]:
         """Statements that return the op's result."""
-        this, statements, names = self._operands(definition, args, kwargs)
+        call, statements, names = self._operands(definition, args, kwargs)
         # MindSpore's forward mode differentiates backward by `dy`, which is right only if it is linear.
-        for position in sorted(this.wanted) if is_forward_mode() else ():
-            if (culprit := nonlinear_rule(this.program.graph, frozenset({position}))) is not None:
+        for position in call.tensor_inputs if is_forward_mode() else ():
+            if (culprit := nonlinear_rule(call.program.graph, frozenset({position}))) is not None:
                 statements.append(
                     f"{names[position]} = {self._refusing(no_forward_mode(culprit), names[position])}"
                 )
         try:
-            cell = rules.cell(this.task(fused=why_not_fused(this) is None).route(this.wanted))
+            fused = why_not_fused(call) is None
+            cell = rules.cell(_route(call, with_bits=fused), fused=fused)
         except cpu.CannotLoad as error:
             cpu.give_up(error)
             return self.call(definition, args, kwargs)
@@ -61,16 +66,13 @@ class Source:
     def vjp(
         self, definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> list[str]:
-        this, statements, names = self._operands(definition, args, kwargs)
-        this.check_dy(dy)
-        compute = this.dtypes.compute
-        task = this.task(fused=why_not_fused(this) is None, result=compute)
-        route = task.route(this.wanted, has_forward=False)
+        call, statements, names = self._operands(definition, args, kwargs)
+        dy, compute = entry_of("mindspore").checked_dy(call, dy), call.dtypes.compute
+        route = _route(call, compute, with_bits=False)
+        cell = rules.cell(route, fused=why_not_fused(call) is None)
         upstream = f"ops.broadcast_to({_converted(dy, compute)}, {cells.shape_of(names)})"
-        statements.append(
-            f"all = {self.name(rules.cell(route))}.bprop({', '.join(names)}, (), ({upstream},))"
-        )
-        gradients = route.plan.backward.gradients[: this.program.arity]
+        statements.append(f"all = {self.name(cell)}.bprop({', '.join(names)}, (), ({upstream},))")
+        gradients = route.plan.backward.gradients[: call.program.arity]
         picked = ["None" if gradient is None else f"all[{i}]" for i, gradient in enumerate(gradients)]
         return [*statements, f"return {cells.as_tuple(picked)}"]
 
@@ -78,28 +80,30 @@ class Source:
         self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Call, list[str], list[str]]:
         """The call, statements that make a float tensor of each operand and draw, and the names of those."""
-        program, values = definition.bind(args, kwargs)
-        this = Call(program, values)
-        compute = this.dtypes.compute
-        known = [value.value if isinstance(value, Symbol) else float(value) for value in values]
-        operands.warn_if_lost(program, known, this.dtypes.result)
-        names = [f"x{position}" for position in range(len(this.specs))]
-        expressions = [
-            _converted(value, compute if spec.dtype == NUMBER else spec.dtype)
-            for value, spec in zip(values, this.specs, strict=False)
-        ]
-        for position in this.tensor_options:
-            if not values[position].is_held:
+        call = entry_of("mindspore").check(*definition.bind(args, kwargs))
+        program, values = call.program, call.values
+        known = [value.value if isinstance(value, Symbol) else value for value in values]
+        operands.warn_if_lost(program, known, call.dtypes.result)
+        names = [f"x{position}" for position in range(len(call.names))]
+        expressions = [*map(_converted, values, call.gradient_dtypes)]
+        for position in range(program.arity, len(values)):
+            if call.names[position] in FLOAT_DTYPES and not values[position].is_held:
                 error = operands.option_needs_gradient(program, position)
                 expressions[position] = self._refusing(error, expressions[position])
-        for like, spec in zip(program.noise, this.specs[len(values) :], strict=True):
-            shape = cells.shape_of([names[i] for i in like]) if DYNAMIC in spec.shape else spec.shape
-            expressions.append(f"ops.cast(ops.rand({shape}), ms.{compute})")
-        this.specs = [Spec((), compute) if spec.dtype == NUMBER else spec for spec in this.specs]
-        return this, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
+        for like, shape in zip(program.noise, call.noise_shapes, strict=True):
+            sizes = cells.shape_of([names[i] for i in like]) if operands.DYNAMIC in shape else shape
+            expressions.append(f"ops.cast(ops.rand({sizes}), ms.{call.dtypes.compute})")
+        return call, [f"{name} = {text}" for name, text in zip(names, expressions, strict=True)], names
 
     def _refusing(self, error: GradsmithError, expression: str) -> str:
         return f"{self.name(RefusalCell(str(error)))}({expression})"
+
+
+def _route(call: Call, result: str | None = None, *, with_bits: bool) -> Route:
+    """In a graph, a number is a tensor too."""
+    work = fusing.pass_of(call, call.dtypes.compute)
+    work = replace(work, outputs=[spec._replace(dtype=result or spec.dtype) for spec in work.outputs])
+    return Route(work, call.tensor_inputs, call.gradient_dtypes, with_bits=with_bits)
 
 
 def _converted(value: Any, dtype: str) -> str:
@@ -108,14 +112,14 @@ def _converted(value: Any, dtype: str) -> str:
     return value.expression if value.dtype == dtype else f"ops.cast({value.expression}, ms.{dtype})"
 
 
-def why_not_fused(this: Call) -> str | None:
+def why_not_fused(call: Call) -> str | None:
     if (
         exported() is not None
         or os.environ.get("MS_COMPILER_CACHE_ENABLE") == "1"
         or ms.get_context("enable_compile_cache")
     ):
         return "the graph goes to a file, and kernels last only as long as their process"
-    return fusing.why_not(this, kernels_enabled_everywhere()) or custom.unavailable()
+    return fusing.why_not(call, kernels_enabled_everywhere()) or custom.unavailable()
 
 
 class _Method:

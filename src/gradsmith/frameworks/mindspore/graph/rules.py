@@ -1,6 +1,7 @@
-"""A task as a Cell with `bprop`, which is how a rule enters a compiled graph."""
+"""A route as a Cell with `bprop`, which is how a rule enters a compiled graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mindspore as ms
@@ -10,23 +11,23 @@ from gradsmith.compiler.source import Names
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore import cells, portable
 from gradsmith.frameworks.mindspore.graph import custom
-from gradsmith.frameworks.mindspore.tasks import BITS, Route, Task
+from gradsmith.runtime.route import BITS, Pass, Route, Spec
 
 _GLOBALS = ("forward", "stage", "seal", "sealed")
 
 
-def cell(route: Route, *, is_stage: bool = False) -> nn.Cell:
-    """It returns a tuple: the task's outputs, then any bits. It owns no Parameter, which would get zeros."""
-    task, planned = route.forward, route.plan
-    if task.fused:
-        forward, call = custom.function(task), "forward({})"
+def cell(route: Route, *, fused: bool, is_stage: bool = False) -> nn.Cell:
+    """It returns a tuple: the pass's outputs, then any bits. It owns no Parameter, which would get zeros."""
+    work, planned = route.forward, route.plan
+    if fused:
+        forward, call = custom.function(work), "forward({})"
     else:
-        forward = portable.function(task)
-        call = f"forward(ms.{task.compute}, ms.{task.outputs[0].dtype}, {{}})"
-    name = Names({*cells.RESERVED, *_GLOBALS}).fresh(task.graph.name)
+        forward = portable.function(work.graph, work.usage())
+        call = f"forward(ms.{work.compute}, ms.{work.outputs[0].dtype}, {{}})"
+    name = Names({*cells.RESERVED, *_GLOBALS}).fresh(work.graph.name)
     text = cells.cell_source(
         name,
-        route.task.graph,
+        route.work.graph,
         planned.backward,
         f"sealed({call})" if is_stage else call,
         [f"stage({index})({{}})" for index in range(len(planned.backward.stages))],
@@ -34,27 +35,32 @@ def cell(route: Route, *, is_stage: bool = False) -> nn.Cell:
         reserved=_GLOBALS,
     )
     if is_stage:
-        parts = [f"seal(parts[{index}], parts[{index}])" for index in range(len(task.outputs))]
+        parts = [f"seal(parts[{index}], parts[{index}])" for index in range(len(work.outputs))]
         text += cells.define("def sealed(parts)", [f"return {cells.as_tuple(parts)}"])
-    scope = {"forward": forward, "stage": _stage_maker(route), "seal": _Seal()}
+    scope = {"forward": forward, "stage": _stage_maker(route, fused), "seal": _Seal()}
     return getattr(portable.load(text, scope), name)()
 
 
-def _stage_maker(route: Route) -> Callable[[int], Any]:
+def _stage_maker(route: Route, fused: bool) -> Callable[[int], Any]:
     """Every stage has stages of its own, so each is made only when a derivative reaches it."""
+    made: dict[int, nn.Cell] = {}
 
     def stage(index: int) -> nn.Cell:
-        return _stage_cell(list(route.stages.values())[index])
+        if index not in made:
+            made[index] = _stage_cell(list(route.stages.values())[index], fused)
+        return made[index]
 
     maker: Callable[[int], Any] = ms.constexpr(stage, reuse_result=False)
     return maker
 
 
-def _stage_cell(task: Task) -> nn.Cell:
-    if "cell" not in task.cache:
-        wanted = frozenset(position for position, spec in enumerate(task.inputs) if spec.dtype != BITS)
-        task.cache["cell"] = cell(task.route(wanted), is_stage=True)
-    return task.cache["cell"]
+def _stage_cell(work: Pass, fused: bool) -> nn.Cell:
+    if not fused:
+        # The Cell that calls it does the sums.
+        work = replace(work, outputs=[Spec(work.frame.shape, work.compute)] * len(work.outputs))
+    dtypes = [spec.dtype for spec in work.inputs]
+    wanted = [position for position, dtype in enumerate(dtypes) if dtype != BITS]
+    return cell(Route(work, wanted, dtypes, with_bits=fused), fused=fused, is_stage=True)
 
 
 @ms.constexpr  # type: ignore[untyped-decorator]

@@ -1,7 +1,6 @@
 """The primitive through which Python code decides what a graph holds, while MindSpore compiles it."""
 
 import sys
-import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import Symbol, name_of
 
 
@@ -26,10 +26,6 @@ class Target(Protocol):
 _FORWARD_MODE = ("jvp", "jacfwd", "linearize")
 # A graph can hold a string, but not an object.
 _TARGETS: "weakref.WeakValueDictionary[str, Target]" = weakref.WeakValueDictionary()
-
-
-def unique_name() -> str:
-    return f"gradsmith_{uuid.uuid4().hex}"
 
 
 def register(target: Target) -> str:

@@ -1,5 +1,5 @@
 // One MXNet operator, `gradsmith`, that runs any op. It knows nothing about graphs: Python answers its
-// questions (answers.py) and hands it the calls to make (schedule.py), and it remembers each answer.
+// questions (queries.py) and hands it the calls to make (scripts.py), and it remembers each answer.
 //
 // It registers with NNVM as MXNet's own operators do. The interface in lib_api.h hides `grad_req` and the
 // training mode, keeps every input and output alive for backward, and cannot wait for an unknown shape.
@@ -48,10 +48,10 @@ template <typename T>
 T* pointer(Word address) { return reinterpret_cast<T*>(address); }
 Word address(const void* pointer) { return reinterpret_cast<Word>(pointer); }
 
-// ---- Questions for Python. These numbers are those of answers.py.
+// ---- Questions for Python. These numbers are those of queries.py.
 
-enum Topic : Word { kForm, kShapes, kTypes, kSchedule };
-enum Verdict : int { kError, kForNow, kForGood };
+enum Topic : Word { kForm, kShapes, kTypes, kScripts };
+enum Validity : int { kError, kForNow, kForGood };
 using Reply = void (*)(std::string* sink, const char* bytes, Word size);
 int (*python)(Word topic, const char* question, Word size, Reply reply, std::string* sink);
 
@@ -69,11 +69,11 @@ Answer ask(Topic topic, const std::string& question) {
   }
   std::string bytes;
   Reply reply = [](std::string* sink, const char* bytes, Word size) { sink->assign(bytes, size); };
-  int verdict = python(topic, question.data(), question.size(), reply, &bytes);
-  if (verdict != kForNow && verdict != kForGood) fail(bytes);
+  int validity = python(topic, question.data(), question.size(), reply, &bytes);
+  if (validity != kForNow && validity != kForGood) fail(bytes);
   auto words = std::make_shared<Words>(bytes.size() / sizeof(Word));
   std::memcpy(words->data(), bytes.data(), bytes.size());
-  if (verdict == kForGood) {
+  if (validity == kForGood) {
     std::lock_guard<std::mutex> lock(mutex);
     if (known.size() >= kMostAnswers) known.clear();
     known[key] = words;
@@ -200,16 +200,16 @@ struct Broadcast {
   }
 };
 
-// ---- Running a schedule. These numbers are those of steps.py.
+// ---- Running a script. These numbers are those of steps.py.
 
-enum Place : Word { kInput, kOutput, kNumber, kLiteral, kScratch, kSaved, kGenerator };
+enum Region : Word { kInput, kOutput, kNumber, kLiteral, kScratch, kSaved, kGenerator };
 using Step = Word (*)(const Word* geometry, Word threads, const Word* operands);
 
 bool is_unwanted(OpReqType request) { return request == mxnet::kNullOp; }
 
 // One call of the op, from its forward to its backward.
 struct State {
-  Answer schedule;  // starts with where each mode's passes are: prediction's, then training's
+  Answer scripts;  // starts with where each mode's scripts are: prediction's, then training's
   Words numbers;
   const Word* mode = nullptr;  // the saved bytes, then where forward and backward start
   Memory saved;
@@ -218,7 +218,7 @@ struct State {
   void run_steps(Word start, const std::vector<TBlob>& in, const std::vector<void*>& out,
                  void* generator) const {
     const Word threads = mxnet::engine::OpenMP::Get()->GetRecommendedOMPThreadCount(true);
-    const Word* next = schedule->data() + start;
+    const Word* next = scripts->data() + start;
     const Memory scratch(new char[*next++]);
     for (Word steps = *next++; steps > 0; --steps) {
       const Step step = reinterpret_cast<Step>(*next++);
@@ -226,13 +226,13 @@ struct State {
       next = geometry + *next;
       Words operands(*next++);
       for (Word& operand : operands) {
-        const Word place = *next++, value = *next++;
-        operand = place == kInput     ? address(in[value].dptr_)
-                  : place == kOutput  ? address(out[value])
-                  : place == kNumber  ? numbers[value]
-                  : place == kLiteral ? value
-                  : place == kScratch ? address(scratch.get() + value)
-                  : place == kSaved   ? address(saved.get() + value)
+        const Word region = *next++, value = *next++;
+        operand = region == kInput     ? address(in[value].dptr_)
+                  : region == kOutput  ? address(out[value])
+                  : region == kNumber  ? numbers[value]
+                  : region == kLiteral ? value
+                  : region == kScratch ? address(scratch.get() + value)
+                  : region == kSaved   ? address(saved.get() + value)
                                       : address(generator);
       }
       if (step(geometry, threads, operands.data())) {
@@ -247,7 +247,7 @@ struct State {
            const std::vector<TBlob>& outputs, void* generator) const {
     std::vector<Memory> stand_ins(outputs.size());
     std::vector<void*> out;
-    const Word* bytes = schedule->data() + start;
+    const Word* bytes = scripts->data() + start;
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (requests[i] == mxnet::kAddTo || is_unwanted(requests[i])) stand_ins[i].reset(new char[bytes[i]]);
       out.push_back(stand_ins[i] ? stand_ins[i].get() : outputs[i].dptr_);
@@ -269,9 +269,9 @@ mxnet::OpStatePtr create_state(const NodeAttrs& attrs, mxnet::Context context,
   Words question{form.id};
   question.insert(question.end(), types.begin(), types.end());
   for (const auto& shape : shapes) append(&question, shape);
-  Answer schedule = ask(kSchedule, question);
+  Answer scripts = ask(kScripts, question);
   mxnet::OpStatePtr result = mxnet::OpStatePtr::Create<State>();
-  result.get_state<State>().schedule = std::move(schedule);
+  result.get_state<State>().scripts = std::move(scripts);
   result.get_state<State>().numbers = form.numbers;
   return result;
 }
@@ -280,7 +280,7 @@ void forward(const mxnet::OpStatePtr& handle, const mxnet::OpContext& context,
              const std::vector<TBlob>& inputs, const std::vector<OpReqType>& requests,
              const std::vector<TBlob>& outputs) {
   State& state = handle.get_state<State>();
-  state.mode = state.schedule->data() + (context.is_train ? 3 : 0);
+  state.mode = state.scripts->data() + (context.is_train ? 3 : 0);
   if (state.saved_size < state.mode[0]) {
     state.saved.reset(new char[state.mode[0]]);
     state.saved_size = state.mode[0];

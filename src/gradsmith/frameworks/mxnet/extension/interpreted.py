@@ -18,21 +18,26 @@ from numpy.typing import NDArray
 
 from gradsmith.compiler.evaluate import evaluate
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.kernels.layout import Access, Kind
+from gradsmith.runtime.schedule import Loop
 
 _Words = ctypes.POINTER(ctypes.c_int64)
 _Step = ctypes.CFUNCTYPE(ctypes.c_int64, _Words, ctypes.c_int64, _Words)
 
 
-def step(graph: Graph, compute: str, size: int, accesses: Sequence[Access]) -> tuple[int, list[int]]:
+def step(loop: Loop) -> tuple[int, list[int]]:
     """The address and the geometry of a function that does what the kernel would."""
     _drain_before_fork_and_exit()
-    slots = tuple((access.kind, access.dtype) for access in accesses)
-    function = graph.cache.setdefault(
-        ("interpreted", compute, slots), _Step(functools.partial(_guarded, graph, compute, slots))
-    )
-    geometry = [size, *(word for access in accesses for word in (access.channels, access.inner))]
+    work, accesses = loop.work, (*loop.reads, *loop.writes)
+    function = _function(work.graph, work.compute, tuple((access.kind, access.dtype) for access in accesses))
+    geometry = [work.frame.size, *(word for access in accesses for word in (access.channels, access.inner))]
     return ctypes.cast(function, ctypes.c_void_p).value or 0, geometry
+
+
+@per_graph
+def _function(graph: Graph, compute: str, slots: tuple[tuple[Kind, str], ...]) -> Any:
+    return _Step(functools.partial(_guarded, graph, compute, slots))
 
 
 @functools.cache

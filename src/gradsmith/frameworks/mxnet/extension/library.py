@@ -1,4 +1,4 @@
-"""Loads extension.cc into MXNet, and calls its operator."""
+"""The extension as a library: loading extension.cc into MXNet, and calling its operator."""
 
 import ctypes
 import functools
@@ -119,13 +119,13 @@ _Ask = ctypes.CFUNCTYPE(
 
 def _answer(topic: int, question: int, size: int, reply: Any, sink: int) -> int:
     try:
-        verdict, content = queries.answer(queries.Topic(topic), ctypes.string_at(question, size))
+        validity, content = queries.answer(queries.Topic(topic), ctypes.string_at(question, size))
     except BaseException as error:  # nothing can be raised through C++
         _raised.error = error
         message = str(error) if isinstance(error, GradsmithError) else repr(error)
-        verdict, content = queries.Verdict.ERROR, message.encode(errors="replace")
+        validity, content = queries.Validity.ERROR, message.encode(errors="replace")
     reply(sink, content, len(content))
-    return verdict
+    return validity
 
 
 # The extension keeps only its address.

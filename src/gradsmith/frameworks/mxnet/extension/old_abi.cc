@@ -1,5 +1,5 @@
 // MXNet 1.9.1's wheels were built with GCC 4.8. Two of its library types differ from today's, and using
-// either as it stands crashes. extension.py loads the extension into no other build.
+// either as it stands crashes. library.py loads the extension into no other build.
 
 #include <nnvm/node.h>
 #include <nnvm/op.h>

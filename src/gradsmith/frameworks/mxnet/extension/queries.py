@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from gradsmith.frameworks.mxnet.extension import schedule
+from gradsmith.frameworks.mxnet.extension import scripts
 from gradsmith.frameworks.mxnet.extension.steps import DTYPES, TYPE_CODES
 from gradsmith.frameworks.mxnet.form import WRITTEN, Form, axis_in, read
 from gradsmith.language.state import FLOAT_DTYPES
@@ -21,10 +21,10 @@ class Topic(enum.IntEnum):
     FORM = 0
     SHAPES = 1
     TYPES = 2
-    SCHEDULE = 3
+    SCRIPTS = 3
 
 
-class Verdict(enum.IntEnum):
+class Validity(enum.IntEnum):
     ERROR = 0
     FOR_NOW = 1
     FOR_GOOD = 2  # the extension may remember this answer
@@ -36,18 +36,18 @@ _ids: dict[Form, int] = {}
 _numbering = threading.Lock()
 
 
-def answer(topic: Topic, question: bytes) -> tuple[Verdict, bytes]:
-    verdict = Verdict.FOR_GOOD
+def answer(topic: Topic, question: bytes) -> tuple[Validity, bytes]:
+    validity = Validity.FOR_GOOD
     if topic is Topic.FORM:
         text = question.decode(errors="replace")
         # A name in a file means the op that has it at the time of loading.
-        verdict = Verdict.FOR_GOOD if text in WRITTEN else Verdict.FOR_NOW
+        validity = Validity.FOR_GOOD if text in WRITTEN else Validity.FOR_NOW
         result = _describe(WRITTEN.get(text) or read(text))
     else:
         words = iter(array("q", question))
         form = _forms[next(words)]
-        result = {Topic.SHAPES: _shapes, Topic.TYPES: _types, Topic.SCHEDULE: _schedule}[topic](form, words)
-    return verdict, array("q", result).tobytes()
+        result = {Topic.SHAPES: _shapes, Topic.TYPES: _types, Topic.SCRIPTS: _scripts}[topic](form, words)
+    return validity, array("q", result).tobytes()
 
 
 def _describe(form: Form) -> list[int]:
@@ -56,7 +56,7 @@ def _describe(form: Form) -> list[int]:
         if form not in _ids:
             _ids[form] = len(_forms)
             _forms.append(form)
-    return [_ids[form], len(form.tensors), draws, len(form.numbers), *schedule.kept(form)]
+    return [_ids[form], len(form.tensors), draws, len(form.numbers), *scripts.kept(form)]
 
 
 def _read_shapes(words: Iterator[int]) -> list[Shape | None]:
@@ -113,6 +113,6 @@ def _names(codes: Sequence[int]) -> list[str]:
     return [DTYPES[code] for code in codes]
 
 
-def _schedule(form: Form, words: Iterator[int]) -> list[int]:
+def _scripts(form: Form, words: Iterator[int]) -> list[int]:
     dtypes = _names(list(islice(words, len(form.tensors))))
-    return schedule.schedule(form, [shape or () for shape in _read_shapes(words)], dtypes)
+    return scripts.words(form, [shape or () for shape in _read_shapes(words)], dtypes)

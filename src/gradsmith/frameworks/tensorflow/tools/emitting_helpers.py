@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 from tensorflow.python.eager import record
 
-from gradsmith.frameworks.tensorflow.general import dense
+from gradsmith.frameworks.tensorflow.autograd import dense
 from gradsmith.frameworks.tensorflow.portable import (
     Tensor,
     _Eager,

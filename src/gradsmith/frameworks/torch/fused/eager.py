@@ -1,36 +1,80 @@
-"""The fast path, for plain tensors in plain eager mode: it follows the plan, on kernels where it can.
+"""The eager path, for plain tensors in plain eager mode. It follows the plan, on kernels where it can.
 
 At small sizes this Python is the whole cost of an op, so a call like a recent one runs as little as it can.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from gradsmith.compiler.plan import plan_without_bits
+from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import keep, per_graph
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.torch import private, tensors
-from gradsmith.frameworks.torch.fused.guards import layout_key, picker
-from gradsmith.frameworks.torch.fused.route import Route
+from gradsmith.frameworks.torch.fused.guards import layout_key
+from gradsmith.frameworks.torch.fused.route import BoundRoute
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.value import as_float
 from gradsmith.runtime import operands
-from gradsmith.runtime.caches import keep
+from gradsmith.runtime.call import Call
+from gradsmith.runtime.running import picker
 
-DEVICES = ("cpu", "cuda")
+_DEVICES = ("cpu", "cuda")
 _PLAIN = (Tensor, Parameter)
 
 
-def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
-    """The result, or None if these values, noise included, are not for this path."""
+class _Recent(NamedTuple):
+    """A route, and the guard that proves in one step that other values can take it."""
+
+    types: tuple[type, ...]
+    pick: Callable[[Sequence[Any]], Sequence[Tensor]]
+    are_alike: Callable[..., bool]
+    route: BoundRoute
+
+
+@dataclass
+class _Routes:
+    """The routes that one op has taken."""
+
+    recent: dict[object, _Recent] = field(default_factory=dict)  # by hint
+    of_calls: dict[object, BoundRoute] = field(default_factory=dict)  # by grad mode and layout
+    of_vjps: dict[object, BoundRoute] = field(default_factory=dict)  # by layout
+
+
+@per_graph
+def _routes(graph: Graph) -> _Routes:
+    return _Routes()
+
+
+def why_not(checked: Call) -> str | None:
+    if private.MISSING:
+        return f"this torch has no `{private.MISSING[0]}`, which the guards of the kernels need"
+    if not private.is_plain_mode():
+        return "a transform, a tracer or a dispatch mode is active"
+    if checked.place.type not in _DEVICES:
+        return f"there are no kernels for {checked.place.type}"
+    if layout_key(checked.values) is None:
+        return "an input is empty, or is a subclass, wrapper or lazy view of a tensor"
+    return None
+
+
+def call(program: Program, values: tuple[Any, ...], checked: Call | None = None) -> Tensor | None:
+    """The result, or None if these values, noise included, are not for this path.
+
+    Only values that have been `checked` get a new route.
+    """
+    if not private.is_plain_mode():
+        return None
     # Enough to tell the calls of one model apart. A guard then proves the guess.
     hint = values[0].numel() if type(values[0]) in _PLAIN else 0, is_grad_enabled(), kernels_enabled()
+    routes = _routes(program.graph)
     try:
-        types, pick, are_alike, route = program.graph.cache["torch recent"][hint]
+        types, pick, are_alike, route = routes.recent[hint]
     except KeyError:
         types = None
     if are_same_types := types == (*map(type, values),):
@@ -43,39 +87,40 @@ def call(program: Program, values: tuple[Any, ...]) -> Tensor | None:
             return call(
                 program, tuple([as_float(value) if type(value) is int else value for value in values])
             )
-        if (route := _route(program, values, hint)) is None:
+        if (found := _route(routes, values, hint, checked)) is None:
             return None
+        route = found
     for position in route.number_inputs:
         if abs(values[position]) <= operands.LARGEST_LOST:
-            operands.warn_if_lost(program, values, route.result_name)
+            operands.warn_if_lost(program, values, route.result)
     result: Tensor = _apply(*values, route) if route.wanted else route.forward(values)[0]
     return result
 
 
-def _route(program: Program, values: tuple[Any, ...], hint: object) -> Route | None:
-    if (key := layout_key(values)) is None:
+def _route(routes: _Routes, values: tuple[Any, ...], hint: object, checked: Call | None) -> BoundRoute | None:
+    if (layout := layout_key(values)) is None:
         return None
-    recording = is_grad_enabled()
-    routes: dict[Any, Route] = program.graph.cache.setdefault(("torch routes", recording), {})
-    if (route := routes.get(key)) is None:
-        this = tensors.checked(program, values)
-        if this.device.type not in DEVICES:
+    key = is_grad_enabled(), layout
+    if (route := routes.of_calls.get(key)) is None:
+        if checked is None or checked.place.type not in _DEVICES:
             return None
-        route = keep(routes, key, Route(this, this.wanted() if recording else []))
+        route = keep(routes.of_calls, key, BoundRoute(checked, tensors.wanted(values) if key[0] else []))
     pick = picker([position for position, value in enumerate(values) if type(value) is not float])
-    recent = tuple(map(type, values)), pick, private.tensor_guard(pick(values)), route
-    keep(program.graph.cache.setdefault("torch recent", {}), hint, recent)
+    keep(
+        routes.recent,
+        hint,
+        _Recent(tuple(map(type, values)), pick, private.tensor_guard(pick(values)), route),
+    )
     return route
 
 
-def vjp(this: tensors.Call, wanted: Sequence[int], dy: Tensor) -> Sequence[Tensor | None] | None:
+def vjp(checked: Call, values: Sequence[Any], dy: Tensor) -> Sequence[Tensor | None] | None:
     """The gradients, with no history, or None if these values are not for this path."""
-    key, values = layout_key(this.values), this.values
-    if key is None or this.device.type not in DEVICES:
+    if why_not(checked) is not None:
         return None
-    routes: dict[Any, Route] = this.program.graph.cache.setdefault("torch vjp", {})
-    route = routes.get(key) or keep(routes, key, Route(this, wanted, plan_without_bits))
-    given, numbers = (dy, *route.to_save(values)), route.numbers(values)
+    routes, key = _routes(checked.program.graph).of_vjps, layout_key(values)
+    route = routes.get(key) or keep(routes, key, BoundRoute(checked, checked.tensor_inputs, with_bits=False))
+    given, numbers = (dy, *route.to_save(values)), tuple(route.numbers(values))
     with torch.no_grad():
         gradients = route.backward_for(given, numbers)(given + numbers)
         # The caller may modify them.

@@ -1,4 +1,4 @@
-"""Chooses between a Triton kernel and the portable path, for a pass on a GPU."""
+"""The choice between a Triton kernel and the portable path, for a loop on a GPU."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.errors import warn
 from gradsmith.frameworks.torch.fused import gpu_launch, gpu_probe
 from gradsmith.kernels import gpu
-from gradsmith.kernels.gpu.grid import Signature
+from gradsmith.kernels.gpu.grid import Grid, KernelKey
+from gradsmith.runtime.schedule import Loop, Runner
 
 if TYPE_CHECKING:
-    from gradsmith.frameworks.torch.fused.steps import Pass, Step
     from gradsmith.kernels.gpu.kernel import Start
 
 PATH = "fused Triton kernels, because the inputs are plain CUDA tensors in eager mode"
@@ -21,51 +22,60 @@ PATH = "fused Triton kernels, because the inputs are plain CUDA tensors in eager
 _warned: set[str] = set()
 
 
+@per_graph
+def _failures(graph: Graph) -> dict[torch.device, str]:
+    return {}
+
+
+@per_graph
+def _kernels(graph: Graph, device: torch.device) -> "dict[KernelKey, Start]":
+    """Those that have passed the probe."""
+    return {}
+
+
 def serves(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def why_no_kernel(work: "Pass") -> str | None:
+def why_no_kernel(graph: Graph, device: torch.device) -> str | None:
     if torch.version.hip is not None:
         return "there are no kernels for ROCm"
     if (reason := gpu.unavailable()) is not None:
         return reason
     from gradsmith.kernels.gpu.kernel import is_too_large
 
-    if is_too_large(work.graph):
+    if is_too_large(graph):
         return "the op is too long for a kernel to compile quickly"
-    failure: str | None = work.graph.cache.get(("triton failure", work.device))
-    return failure
+    return _failures(graph).get(device)
 
 
-def step(work: "Pass", values: Sequence[Any], portable: "Step") -> "Step":
-    """A function for these values, and for any others with the same dtypes, shapes, strides and devices."""
-    if (reason := why_no_kernel(work)) is not None:
+def step(loop: Loop, device: torch.device, portable: Runner) -> Runner:
+    work = loop.work
+    if (reason := why_no_kernel(work.graph, device)) is not None:
         if reason == gpu.unavailable():
             _warn_once(reason, 'Install gradsmith with the extra: `pip install ".[gpu]"` in its checkout.')
         return portable
-    launch = gpu_launch.Launch(work, values)
-    key = (launch.grid.signature, work.device)
-    if key not in work.graph.cache:
-        with gpu_launch.current(work.device):
+    grid, kernels = Grid(work.compute, work.frame.size, loop.reads, loop.writes), _kernels(work.graph, device)
+    if grid.key not in kernels:
+        with gpu_launch.current(device):
             if torch.cuda.is_current_stream_capturing():
-                return _Postponed(work, portable)
-            if (start := _proven(work.graph, *key)) is None:
+                return _Postponed(loop, device, portable)
+            if (start := _proven(work.graph, grid.key, device)) is None:
                 return portable
-        work.graph.cache[key] = start
-    return launch.step(work.graph.cache[key])
+        kernels[grid.key] = start
+    return gpu_launch.step(loop, kernels[grid.key], grid, device)
 
 
 class _Postponed:
-    """The probe waits for the device, which would ruin the capture of a CUDA graph."""
+    """A loop whose kernel is not chosen yet. The probe would ruin the capture of a CUDA graph, by waiting."""
 
-    def __init__(self, work: "Pass", portable: "Step"):
-        self._work, self._portable = work, portable
-        self._chosen: Step | None = None
+    def __init__(self, loop: Loop, device: torch.device, portable: Runner):
+        self._loop, self._device, self._portable = loop, device, portable
+        self._chosen: Runner | None = None
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Tensor]:
         if self._chosen is None:
-            chosen = step(self._work, values, self._portable)
+            chosen = step(self._loop, self._device, self._portable)
             if isinstance(chosen, _Postponed):
                 _warn_once(
                     "a new kernel cannot be checked while a CUDA graph is being captured",
@@ -76,13 +86,13 @@ class _Postponed:
         return self._chosen(values)
 
 
-def _proven(graph: Graph, signature: Signature, device: torch.device) -> "Start | None":
+def _proven(graph: Graph, key: KernelKey, device: torch.device) -> "Start | None":
     from gradsmith.kernels.gpu.kernel import Kernel
 
     try:
-        start = Kernel(graph, signature).load()
+        start = Kernel(graph, key).load()
         with torch.no_grad():
-            mismatch = gpu_probe.mismatch(graph, signature, start, device)
+            mismatch = gpu_probe.mismatch(graph, key, start, device)
     except torch.OutOfMemoryError:
         raise  # It says nothing about the kernel, and callers catch it to try a smaller batch.
     except Exception as error:  # Triton's compiler, the C compiler and the driver share no class of error.
@@ -94,7 +104,7 @@ def _proven(graph: Graph, signature: Signature, device: torch.device) -> "Start 
             return start
         reason = f"a kernel of `{graph.name}` differed from the portable path in {mismatch}"
         fix = "Please report this, with the op and the output of `gradsmith doctor`."
-    graph.cache["triton failure", device] = reason
+    _failures(graph)[device] = reason
     _warn_once(reason, fix)
     return None
 

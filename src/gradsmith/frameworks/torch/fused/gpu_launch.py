@@ -1,47 +1,35 @@
-"""Calls a Triton kernel on torch tensors. Nothing here waits for the device."""
+"""The function that calls a Triton kernel on torch tensors. Nothing here waits for the device."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gradsmith.frameworks.torch import portable
-from gradsmith.frameworks.torch.fused.buffers import Allocation, Buffers
-from gradsmith.frameworks.torch.tensors import DTYPES, name_of
+from gradsmith.frameworks.torch.fused import buffers
+from gradsmith.frameworks.torch.fused.buffers import Allocation
+from gradsmith.frameworks.torch.tensors import DTYPES
 from gradsmith.kernels.gpu.grid import ALIGNMENT, CHANNEL_KINDS, Grid
-from gradsmith.kernels.layout import Access, Kind
+from gradsmith.kernels.layout import Kind
+from gradsmith.runtime.schedule import Loop, Runner
 
 if TYPE_CHECKING:
-    from gradsmith.frameworks.torch.fused.steps import Pass
     from gradsmith.kernels.gpu.kernel import Start
 
 
-class Launch:
-    """A pass as a grid, and what its tensors need before and after the kernel."""
+def step(loop: Loop, start: "Start", grid: Grid, device: torch.device) -> Runner:
+    queued, extents = Queued(start, grid, buffers.allocations(loop.work), device), buffers.extents(loop.work)
 
-    def __init__(self, work: "Pass", values: Sequence[Any]):
-        self._device = work.device
-        # As in torch's own operators, a 0-d tensor on the CPU travels as a number.
-        self._on_host = [
-            i for i, v in enumerate(values) if isinstance(v, Tensor) and v.is_cpu and not v.dim()
-        ]
-        self._buffers = buffers = Buffers(
-            work, self._with_numbers(values), partial(_empty, work.device), _shares_channels
+    def run(values: Sequence[Any]) -> list[Tensor]:
+        for position, extent in extents.items():
+            extent.check(values[position])
+        # A 0-d tensor on the CPU travels as a number.
+        return queued(
+            [v if i in extents or type(v) is float else float(v.item()) for i, v in enumerate(values)]
         )
-        self.grid = Grid(name_of(work.compute), work.frame.size, buffers.inputs, buffers.outputs)
 
-    def step(self, start: "Start") -> "partial[list[Tensor]]":
-        return partial(self._run, Queued(start, self.grid, self._buffers.allocations, self._device))
-
-    def _run(self, queued: "Queued", values: Sequence[Any]) -> list[Tensor]:
-        return self._buffers.finished(queued(self._buffers.readable(self._with_numbers(values))))
-
-    def _with_numbers(self, values: Sequence[Any]) -> Sequence[Any]:
-        if not self._on_host:
-            return values
-        return [float(value.item()) if i in self._on_host else value for i, value in enumerate(values)]
+    return run
 
 
 class Queued:
@@ -60,7 +48,7 @@ class Queued:
         for position, access in enumerate(grid.outputs):
             if (shape := grid.partial_shape(access)) is not None:
                 strides = (shape[1] * shape[2], shape[2], 1)
-                self._allocations[position] = Allocation(shape, strides, DTYPES[grid.signature.compute])
+                self._allocations[position] = Allocation(shape, strides, DTYPES[grid.key.compute])
                 self._totals.append((position, allocations[position]))
 
     def __call__(self, values: Sequence[Any]) -> list[Tensor]:
@@ -69,7 +57,7 @@ class Queued:
             # A slice can start anywhere, and a vector load from there would fault.
             if arguments[position].data_ptr() % ALIGNMENT:
                 arguments[position] = arguments[position].as_strided((length,), (1,)).clone()
-        outputs = [_empty(device, *allocation) for allocation in self._allocations]
+        outputs = [allocation.on(device) for allocation in self._allocations]
         with current(device):
             self._start(*arguments, *outputs, *self._integers)
         for position, (shape, strides, dtype) in self._totals:
@@ -82,12 +70,3 @@ class Queued:
 def current(device: torch.device) -> Any:
     """Triton launches on the current stream of the current device, wherever the tensors are."""
     return torch.cuda.device(-1 if device.index is None else device.index)
-
-
-def _empty(device: torch.device, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def _shares_channels(access: Access, earlier: Sequence[Access]) -> bool:
-    layouts = {(one.channels, one.inner) for one in (access, *earlier) if one.kind in CHANNEL_KINDS}
-    return len(layouts) <= 1

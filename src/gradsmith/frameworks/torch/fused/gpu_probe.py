@@ -1,4 +1,4 @@
-"""Compares a new kernel with the portable path, on its own device, before any of the user's data meets it.
+"""The probe: a comparison of a new kernel with the portable path, before the user's data meets it.
 
 The probe runs the very binary that later calls will, on a small grid. It is there to catch a wrong compiler,
 driver or launch, whose errors are gross.
@@ -19,7 +19,7 @@ from gradsmith.frameworks.torch.fused import bits
 from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.fused.gpu_launch import Queued
 from gradsmith.frameworks.torch.tensors import DTYPES
-from gradsmith.kernels.gpu.grid import Grid, Signature, sample
+from gradsmith.kernels.gpu.grid import Grid, KernelKey, sample
 from gradsmith.kernels.layout import Access, Frame, Kind
 
 if TYPE_CHECKING:
@@ -30,9 +30,9 @@ _EDGES = (0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -1e-40, 1e4, -1e4, math.inf
 _SHARE_OF_OUTLIERS = 0.02
 
 
-def mismatch(graph: Graph, signature: Signature, start: "Start", device: torch.device) -> str | None:
+def mismatch(graph: Graph, key: KernelKey, start: "Start", device: torch.device) -> str | None:
     """How the kernel differs from the portable path, if it does."""
-    grid, compute = sample(signature), DTYPES[signature.compute]
+    grid, compute = sample(key), DTYPES[key.compute]
     queued = Queued(start, grid, [_allocation(access, grid.size) for access in grid.outputs], device)
     is_exact = _is_exact(graph)
     random = np.random.default_rng(0)

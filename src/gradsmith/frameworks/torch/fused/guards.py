@@ -1,7 +1,6 @@
-"""Tells whether a call's values are laid out as an earlier call's were, so that its decisions hold again."""
+"""The key that tells whether a call's values are laid out like an earlier call's, so that its route holds."""
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,11 +27,3 @@ def layout_key(values: Sequence[Any]) -> tuple[Any, ...] | None:
         except RuntimeError:
             return None
     return tuple(key)
-
-
-def picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """A function that takes the items at `positions` from a tuple, without running any Python."""
-    start = positions[0] if positions else 0
-    if list(positions) == list(range(start, start + len(positions))):
-        return itemgetter(slice(start, start + len(positions)))
-    return itemgetter(*positions)

@@ -1,4 +1,4 @@
-"""Every decision about a call that depends only on dtypes, shapes and strides, made once."""
+"""A route of the runtime, bound to functions on torch's tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,151 +6,138 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.differentiate import Stage, Usage
-from gradsmith.compiler.graph import Graph
-from gradsmith.compiler.plan import Plan, plan
+from gradsmith.compiler.graph import Node
+from gradsmith.compiler.memo import keep
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.torch import general, private, tensors
-from gradsmith.frameworks.torch.fused import bits
-from gradsmith.frameworks.torch.fused.guards import layout_key, picker
-from gradsmith.frameworks.torch.fused.steps import Output, Pass, Step
-from gradsmith.kernels.layout import Frame
+from gradsmith.frameworks.torch import autograd, private, tensors
+from gradsmith.frameworks.torch.fused import bits, buffers, gpu
+from gradsmith.frameworks.torch.fused.guards import layout_key
+from gradsmith.frameworks.torch.fused.steps import Steps
+from gradsmith.kernels.gpu.grid import shares_channels
 from gradsmith.language.config import kernels_enabled
-from gradsmith.runtime import operands
-from gradsmith.runtime.caches import keep
+from gradsmith.runtime import running, schedule
+from gradsmith.runtime.call import Call
+from gradsmith.runtime.route import Pass, Route, Spec
+from gradsmith.runtime.schedule import Runner
 
-# `dy`, the saved tensors, the bits and the numbers -> a gradient for each value, then None for the route.
-Backward = Callable[[tuple[Any, ...]], tuple[Tensor | None, ...]]
 
+class BoundRoute:
+    """It holds no tensor, so it keeps none alive.
 
-class Route:
-    """It holds no tensor, so it keeps none alive."""
+    A backward here takes `dy`, the saved tensors, the bits and the numbers. It returns a gradient for each
+    input of the graph, and then None for this object, which is the last argument of the autograd Function.
+    """
 
-    def __init__(
-        self, this: tensors.Call, wanted: Sequence[int], plan: Callable[[Graph, Usage], Plan] = plan
-    ):
-        graph, values = this.program.graph, this.values
-        shapes = [tensors.shape_of(value) for value in values]
-        shape = tensors.broadcast(shapes)
-        leader = next((v for v, own in zip(values, shapes, strict=True) if own == shape and shape), None)
-        self.wanted = bool(wanted)
-        self.kernels = kernels_enabled()
-        self.result_name = this.dtypes.result
-        self.number_inputs = [i for i in range(this.program.arity) if type(values[i]) is float]
-        self.frame = Frame.like(shape, None if leader is None else leader.stride())
-        self.plan = plan(graph, operands.usage(wanted, shapes, shape))
-        self.task = general.Task(graph, this.compute, this.result, this.device)
-        self.inputs = general.Inputs(shapes, [this.gradient_dtype(value) for value in values])
-        self.first_pass = self._pass(self.plan.forward, self.frame, [Output(shape, this.result)])
-        self.forward: Step = self._first_forward
+    def __init__(self, call: Call, wanted: Sequence[int], *, with_bits: bool = True):
+        self._task = task = call.task
+        self._steps = Steps(call.place, kernels_enabled())
+        self._can_sum = shares_channels if gpu.serves(call.place) else None
+        specs = [*map(self._spec, call.values), *(Spec(shape, task.compute) for shape in call.noise_shapes)]
+        work = Pass.over(task.graph, task.compute, specs, task.result)
+        self.route = route = Route(work, wanted, call.gradient_dtypes, with_bits=with_bits)
+        self.wanted, self.result = bool(wanted), task.result
+        self.number_inputs = [i for i in range(call.program.arity) if not call.names[i]]
+        self.forward: Runner = self._first_forward
 
-        saved = [position for position in self.plan.saved if type(values[position]) is not float]
-        numbers = [position for position in self.plan.saved if type(values[position]) is float]
+        plan, inputs = route.plan, task.graph.inputs
+        saved = [position for position in plan.saved if call.names[position]]
+        numbers = [position for position in plan.saved if not call.names[position]]
+        first_bit = len(inputs) + len(work.outputs)
         # From the values, followed by forward's outputs.
-        self.to_save = picker([*saved, *(len(values) + 1 + bit for bit in range(len(self.plan.bits)))])
-        self.numbers = picker(numbers)
+        self.to_save = running.picker([*saved, *range(first_bit, first_bit + len(plan.bits))])
+        self.numbers = running.picker(numbers)
         self._leaves = [
-            *self.plan.backward.dys,
-            *(graph.inputs[position] for position in saved),
-            *self.plan.bits,
-            *(graph.inputs[position] for position in numbers),
+            *plan.backward.dys,
+            *(inputs[i] for i in saved),
+            *plan.bits,
+            *(inputs[i] for i in numbers),
         ]
-        self._shapes = [
-            shape,
-            *(shapes[i] for i in saved),
-            *[bits.shape_for(self.frame)] * len(self.plan.bits),
-        ]
-        self._backwards: dict[Any, Backward] = {}
-        self._steps: dict[Any, Step] = {}
-        self._latest: tuple[Callable[..., bool], object, Backward] = (
-            private.never,
-            None,
-            self._general_backward,
-        )
+        self._backwards: dict[object, Runner] = {}
+        self._latest: tuple[Callable[..., bool], bool | None, Runner] = private.never, None, self._portable
 
-    def _pass(self, graph: Graph, frame: Frame, outputs: Sequence[Output]) -> Pass:
-        return Pass(graph, frame, outputs, self.task.compute, self.task.device, self.kernels)
+    def path(self) -> str:
+        """For `explain`."""
+        if (reason := self._steps.why_no_kernel(self.route.forward.graph)) is not None:
+            return f"portable, because {reason}"
+        path = gpu.PATH if gpu.serves(self._steps.device) else _cpu_path()
+        reason = next(filter(None, (self._steps.why_no_kernel(one.graph) for one in self.route.stages)), None)
+        return path if reason is None else f"{path}. Backward is portable, because {reason}"
 
-    def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        self.forward = self.first_pass.step(values)
-        return self.forward(values)
-
-    def backward_for(self, given: tuple[Tensor, ...], numbers: tuple[float, ...]) -> Backward:
+    def backward_for(self, given: tuple[Tensor, ...], numbers: tuple[float, ...]) -> Runner:
         """A hook may have handed back anything, and backward may run in any mode."""
         if torch.is_grad_enabled() or not private.is_plain_mode():
-            return self._general_backward
+            return self._portable
         are_alike, kernels, backward = self._latest
         if are_alike(*given) and kernels is kernels_enabled():
             return backward
         values = given + numbers
         if (key := layout_key(values)) is None:
-            return self._general_backward
+            return self._portable
         backward = self._backwards.get(key) or keep(self._backwards, key, self._new_backward(values))
         self._latest = private.tensor_guard(given), kernels_enabled(), backward
         return backward
 
+    def _spec(self, value: Any) -> Spec:
+        is_number = gpu.serves(self._steps.device) and not tensors.has_device(value)
+        return Spec() if is_number else buffers.spec_of(value)
+
+    def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        self.forward = running.bind(schedule.of_pass(self.route.forward, self._can_sum), self._steps)
+        return self.forward(values)
+
     def _check_shapes(self, values: Sequence[Any]) -> None:
-        for node, value, shape in zip(self._leaves, values, self._shapes, strict=False):
-            if value.shape != shape:
+        for node, value in zip(self._leaves, values, strict=True):
+            shape = (
+                bits.shape_for(self.route.work.frame) if node.is_condition else self.route.given[node].shape
+            )
+            if isinstance(value, Tensor) and value.shape != shape:
                 raise GradsmithError(
-                    f"Backward of `{self.task.graph.name}` expected `{node.attr}` in the shape {shape}, and "
+                    f"Backward of `{self._task.graph.name}` expected `{node.attr}` in the shape {shape}, and "
                     f"got {tuple(value.shape)}.\nA saved-tensor hook must keep shapes, and under "
                     f"checkpointing it must also keep the memory layout of the checkpoint's inputs."
                 )
 
-    def _general_backward(self, values: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    def _portable(self, values: Sequence[Any]) -> tuple[Tensor | None, ...]:
         self._check_shapes(values)
-        device = self.task.device
+        route = self.route
         known = {
-            node: bits.unpack(value, self.frame, device) if node.is_condition else value
+            node: bits.unpack(value, route.work.frame, self._steps.device) if node.is_condition else value
             for node, value in zip(self._leaves, values, strict=True)
         }
-        return (*general.gradients(self.task, self.plan.backward, known, self.inputs), None)
-
-    def _new_backward(self, values: tuple[Any, ...]) -> Backward:
-        self._check_shapes(values)
-        backward, device = self.plan.backward, self.task.device
-        # As in torch's own operators, a 0-d tensor on the CPU goes with any device.
-        if any(isinstance(v, Tensor) and v.device != device and (v.dim() or not v.is_cpu) for v in values):
-            return self._general_backward
-        if len(backward.stages) != 1:
-            return self._staged_backward
-        # The usual case, with nothing left to look up.
-        (stage,) = backward.stages
-        filled = [node for node, _ in stage.sums]
-        pick = picker([self._leaves.index(node) for node in stage.graph.inputs])
-        place = picker(
-            [len(filled) if node is None else filled.index(node) for node in (*backward.gradients, None)]
+        shapes = [spec.shape for spec in route.work.inputs]
+        return (
+            *autograd.PORTABLE.gradients(self._task, route.plan.backward, known, shapes, route.dtypes),
+            None,
         )
-        work = self.stage_pass(stage, self.frame)
-        if self._passes_dy_on(work, values[0]):
-            return lambda values: place((values[0], None))
-        step = work.step(pick(values))
-        return lambda values: place((*step(pick(values)), None))
 
-    def _passes_dy_on(self, work: Pass, dy: Tensor) -> bool:
-        """Whether the one gradient is `dy` itself. torch's own addition hands it on without a copy too."""
-        return work.graph.outputs == self.plan.backward.dys and work.outputs[0] == (dy.shape, dy.dtype)
+    def _new_backward(self, values: Sequence[Any]) -> Runner:
+        self._check_shapes(values)
+        if any(tensors.has_device(value) and value.device != self._steps.device for value in values):
+            return self._portable
+        pairs = list(zip(self._leaves, values, strict=True))
+        given = {node: self.route.given[node] if node.is_condition else self._spec(v) for node, v in pairs}
+        steps = self._passed_on(given) or schedule.of_backward(self.route, given, self._can_sum)
+        run = running.bind(steps._replace(results=(*steps.results, None)), self._steps)
+        odd = [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
+        if not any(odd):
+            return run
+        # A saved-tensor hook has converted some bits, or spaced them out.
+        return lambda values: run(
+            [v.to(torch.uint8).contiguous() if is_odd else v for v, is_odd in zip(values, odd, strict=True)]
+        )
 
-    def _staged_backward(self, values: Sequence[Any]) -> tuple[Tensor | None, ...]:
-        backward = self.plan.backward
+    def _passed_on(self, given: dict[Node, Spec]) -> schedule.Schedule | None:
+        """No steps, if the one gradient is `dy` itself. torch's own addition makes no copy either."""
+        backward, passes = self.route.plan.backward, list(self.route.stages.values())
+        if len(passes) != 1 or passes[0].graph.outputs != backward.dys[:1]:
+            return None
+        results = tuple(None if node is None else 0 for node in backward.gradients)
+        fits = passes[0].outputs[0][:2] == given[backward.dys[0]][:2]
+        return schedule.Schedule((), tuple(given.values()), results) if fits else None
 
-        def run_stage(stage: Stage, values: list[Any]) -> Sequence[Tensor]:
-            key = (stage, layout_key(values))
-            step = self._steps.get(key)
-            if step is None:
-                shape = values[0].shape  # of the gradient that enters the stage
-                frame = self.frame if stage is backward.stages[0] else Frame.like(shape, None)
-                step = keep(self._steps, key, self.stage_pass(stage, frame).step(values))
-            return step(values)
 
-        gradients = backward.run(dict(zip(self._leaves, values, strict=True)), run_stage)
-        return (*self.inputs.rounded(gradients), None)
+def _cpu_path() -> str:
+    from gradsmith.frameworks.torch.fused import threads
 
-    def stage_pass(self, stage: Stage, frame: Frame) -> Pass:
-        outputs = []
-        for node, like in stage.sums:
-            position = self.plan.backward.finished_by(node)
-            dtype = self.task.compute if position is None else self.inputs.gradient_dtypes[position]
-            outputs.append(Output(self.inputs.shape_of(like), dtype))
-        return self._pass(stage.graph, frame, outputs)
+    pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
+    return f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"

@@ -1,71 +1,80 @@
-"""One elementwise pass over plain tensors of one layout, by a kernel or by torch's operators."""
+"""The steps of a schedule, as functions on plain tensors. A loop with no kernel runs on torch's operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradsmith.compiler.graph import Graph
 from gradsmith.frameworks.torch import portable
-from gradsmith.frameworks.torch.fused import bits, gpu
+from gradsmith.frameworks.torch.fused import bits, buffers, gpu
+from gradsmith.frameworks.torch.fused.buffers import Allocation, Extent
+from gradsmith.frameworks.torch.tensors import DTYPES
 from gradsmith.kernels import cpu
-from gradsmith.kernels.layout import Frame
 from gradsmith.language.config import KERNELS_OFF, kernels_enabled
-
-Step = Callable[[Sequence[Any]], Sequence[Tensor]]
-
-
-class Output(NamedTuple):
-    """An output is summed to `shape`. A condition has no such thing: it is packed into bits."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+from gradsmith.runtime.backend import Fused
+from gradsmith.runtime.route import Pass
+from gradsmith.runtime.schedule import Expand, Loop, Reduce, Runner
 
 
 @dataclass(frozen=True)
-class Pass:
-    graph: Graph
-    frame: Frame
-    outputs: Sequence[Output]  # for the graph's floats, which come before its conditions
-    compute: torch.dtype
+class Steps(Fused):
     device: torch.device
     # As at the op's call. CUDA's backward runs on a thread of autograd's, which does not see `gs.config`.
-    kernels: bool = True
+    kernels: bool
 
-    def why_no_kernel(self) -> str | None:
+    def why_no_kernel(self, graph: Graph) -> str | None:
         if not (self.kernels and kernels_enabled()):
             return KERNELS_OFF
-        if gpu.serves(self.device):
-            return gpu.why_no_kernel(self)
-        if self.device.type != "cpu":
-            return f"there are no kernels for {self.device.type}"
-        return cpu.why_not(self.graph)
+        return gpu.why_no_kernel(graph, self.device) if gpu.serves(self.device) else cpu.why_not(graph)
 
-    def step(self, values: Sequence[Any]) -> Step:
-        """A function for these values, and for any others with the same dtypes, shapes and strides."""
+    def loop(self, step: Loop) -> Runner:
+        without_kernel = partial(self._evaluate, step.work, buffers.allocations(step.work))
         if self.kernels and kernels_enabled() and gpu.serves(self.device):
-            return gpu.step(self, values, self._run_portable)
-        if self.why_no_kernel() is not None:
-            return self._run_portable
-        from gradsmith.frameworks.torch.fused import launch
+            return gpu.step(step, self.device, without_kernel)
+        if self.why_no_kernel(step.work.graph) is None:
+            from gradsmith.frameworks.torch.fused import launch
 
-        try:
-            return launch.step(self, values)
-        except cpu.CannotLoad as error:
-            cpu.give_up(error)
-            return self._run_portable
+            try:
+                return launch.step(step)
+            except cpu.CannotLoad as error:
+                cpu.give_up(error)
+        return without_kernel
 
-    def _run_portable(self, values: Sequence[Any]) -> list[Tensor]:
-        frame = self.frame
+    def expand(self, step: Expand) -> Runner:
+        extent, (shape, dtype, strides) = Extent.of(step.source, step.label), step.target
+        allocation = Allocation(shape, strides or (), DTYPES[dtype])
+
+        def run(values: Sequence[Tensor]) -> list[Tensor]:
+            extent.check(values[0])
+            return [allocation.on(self.device).copy_(values[0])]
+
+        return run
+
+    def reduce(self, step: Reduce) -> Runner:
+        shape, dtype = step.target.shape, DTYPES[step.target.dtype]
+        return lambda values: [portable.rounded(values[0].sum_to_size(shape), dtype).contiguous()]
+
+    def _evaluate(self, work: Pass, allocations: Sequence[Allocation], values: Sequence[Any]) -> list[Tensor]:
+        """The outputs are laid out as a kernel's would be, since the next step may be a kernel."""
+        frame, device = work.frame, self.device
         values = [
-            bits.unpack(value, frame, self.device) if node.is_condition else value
-            for node, value in zip(self.graph.inputs, values, strict=True)
+            bits.unpack(value, frame, device) if node.is_condition else value
+            for node, value in zip(work.graph.inputs, values, strict=True)
         ]
-        results = portable.evaluate(self.graph, values, self.compute, self.device)
         finished: list[Tensor] = []
-        for result, (shape, dtype) in zip(results, self.outputs, strict=False):
+        results = portable.evaluate(work.graph, values, DTYPES[work.compute], device)
+        for node, result, allocation in zip(work.graph.outputs, results, allocations, strict=True):
+            if node.is_condition:
+                finished.append(bits.pack(result, frame))
+                continue
+            shape, strides, dtype = allocation
             summed = result if shape == frame.shape else result.expand(frame.shape).sum_to_size(shape)
-            finished += portable.owned([portable.rounded(summed, dtype)], shape, [*values, *finished])
-        return [*finished, *(bits.pack(result, frame) for result in results[len(finished) :])]
+            result = portable.rounded(summed, dtype)
+            is_shared = any(result is other for other in (*values, *finished))
+            fits = not is_shared and result.shape == shape and result.stride() == strides
+            finished.append(result if fits else allocation.on(device).copy_(result))
+        return finished

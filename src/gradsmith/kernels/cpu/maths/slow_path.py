@@ -58,8 +58,8 @@ def _lane_by_lane(routine: Routine, arguments: Sequence[Vec], like: Sequence[Vec
     if name in first.builder.module.globals:
         return first.builder.module.globals[name]
     result_type = ir.LiteralStructType([x.value.type for x in like])
-    signature = ir.FunctionType(result_type, [x.value.type for x in arguments])
-    function = ir.Function(first.builder.module, signature, name)
+    key = ir.FunctionType(result_type, [x.value.type for x in arguments])
+    function = ir.Function(first.builder.module, key, name)
     function.linkage = "private"
     for attribute in ("noinline", "nounwind"):
         function.attributes.add(attribute)

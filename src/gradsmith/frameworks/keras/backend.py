@@ -1,6 +1,5 @@
-"""Ops on Keras's own types: symbolic tensors, which a layer takes, and variables, which the backend does."""
+"""The receiver for Keras's own types. A layer takes symbolic tensors, and Keras's backend takes variables."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -10,33 +9,38 @@ from gradsmith.frameworks.keras.layer import Layer, as_operand
 from gradsmith.language.definition import Definition
 from gradsmith.language.kinds import framework_of
 from gradsmith.runtime import layers
+from gradsmith.runtime.dispatch import Receiver
+from gradsmith.runtime.entry import Arguments, Keywords
 
 
-def call(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    if any(keras.backend.is_keras_tensor(value) for value in (*args, *kwargs.values())):
-        return _symbolic(definition, args, kwargs)
-    return _on_backend(definition, definition.op, args, kwargs)
+class _Keras:
+    def apply(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Any:
+        if any(keras.backend.is_keras_tensor(value) for value in (*args, *kwargs.values())):
+            return _symbolic(definition, args, kwargs)
+        return _on_backend(definition, "__call__", args, kwargs)
+
+    def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> Any:
+        return _on_backend(definition, "vjp", (dy, *args), kwargs)
+
+    def explain(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Any:
+        return _on_backend(definition, "explain", args, kwargs)
 
 
-def vjp(definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    return _on_backend(definition, definition.op.vjp, (dy, *args), kwargs)  # type: ignore[attr-defined]
+ENTRY: Receiver = _Keras()
 
 
-def explain(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    return _on_backend(definition, definition.op.explain, args, kwargs)  # type: ignore[attr-defined]
-
-
-def _on_backend(definition: Definition, method: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _on_backend(definition: Definition, method: str, args: Arguments, kwargs: Keywords) -> Any:
     for value in (*args, *kwargs.values()):
         if framework_of(type(value)) == "keras" and not isinstance(value, keras.Variable):
             raise GradsmithError(
                 f"`{definition.name}` needs values here, and got a `{type(value).__name__}`.\n"
                 f"Pass a tensor of the backend, or a variable."
             )
-    return method(*map(as_operand, args), **{name: as_operand(value) for name, value in kwargs.items()})
+    options = {name: as_operand(value) for name, value in kwargs.items()}
+    return getattr(definition.op, method)(*map(as_operand, args), **options)
 
 
-def _symbolic(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def _symbolic(definition: Definition, args: Arguments, kwargs: Keywords) -> Any:
     """A functional model is made of layers, so this call becomes one."""
     signature = definition.signature
     inputs = dict(zip(signature.inputs, signature.bind(args, kwargs).inputs, strict=True))

@@ -1,4 +1,4 @@
-"""Runs any graph so that its derivatives, of every order, come from our rules and never from JAX's.
+"""JAX's gradient hook: it runs any graph so that its derivatives, of every order, are ours.
 
 `custom_vjp` has no forward mode. With `custom_jvp` alone JAX would transpose our tangent itself, which puts a
 zero in front of an infinite slope, and cannot express a rule that is not linear in `dy`. So the tangent is a
@@ -6,7 +6,7 @@ primitive: its value is our forward mode, and its transpose is our backward. Bot
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,51 +16,32 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate, tangents
+from gradsmith.compiler.differentiate import Usage, differentiate, tangents
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.jax import portable
+from gradsmith.runtime.call import Task
+from gradsmith.runtime.portable import Portable
 
 
-@dataclass(frozen=True)
-class Task:
-    graph: Graph
-    compute: str
-    result: str
-
-    def backward(self, wanted: Sequence[int]) -> Backward:
-        # With nothing said of shapes, one backward serves every batch and shard that a transform makes.
-        return differentiate(self.graph, Usage(frozenset(wanted)))
-
-    def __repr__(self) -> str:
-        return self.graph.name
+def usage(wanted: Sequence[int]) -> Usage:
+    """With nothing said of shapes, one backward serves every batch and shard that a transform makes."""
+    return Usage(frozenset(wanted))
 
 
 def run(task: Task, values: Sequence[Any]) -> list[Array]:
-    key = ("jax", task.compute, task.result)
-    if key not in task.graph.cache:
-        task.graph.cache[key] = _differentiable(task)
-    results: list[Array] = task.graph.cache[key](*values)
-    return results
+    return _differentiable(task.graph, task)(*values)
 
 
-def gradients(
-    task: Task, wanted: Sequence[int], dys: Sequence[Array], values: Sequence[Array]
-) -> list[Array | None]:
-    """For each input, in the compute dtype. They can themselves be differentiated."""
-
-    def run_stage(stage: Stage, operands: list[Array]) -> list[Array]:
-        results = run(Task(stage.graph, task.compute, task.compute), operands)
-        return [
-            portable.summed(result, portable.broadcast([values[i] for i in like], task.compute))
-            for result, (_, like) in zip(results, stage.sums, strict=True)
-        ]
-
-    backward = task.backward(wanted)
-    known = dict(zip((*backward.dys, *task.graph.inputs), (*dys, *values), strict=True))
-    return backward.run(known, run_stage)
+def _sum_to(value: Array, likes: Sequence[Array]) -> Array:
+    return portable.summed(value, portable.broadcast(likes, value.dtype.name))
 
 
-def _differentiable(task: Task) -> Callable[..., list[Array]]:
+PORTABLE = Portable(run, _sum_to, portable.rounded)
+
+
+@per_graph
+def _differentiable(graph: Graph, task: Task) -> Callable[..., list[Array]]:
     def value(*values: Array) -> list[Array]:
         results = portable.evaluate(task.graph, values, task.compute)
         return [portable.rounded(result, task.result) for result in results]
@@ -90,7 +71,7 @@ class _Linear:
     @staticmethod
     def of(task: Task, moving: tuple[int, ...]) -> "_Linear":
         # JAX saves what is kept. Of an input that backward does not read, the tangent tells the type.
-        backward = task.backward(moving)
+        backward = differentiate(task.graph, usage(moving))
         kept = (i for i, node in enumerate(task.graph.inputs) if i not in moving or backward.reads(node))
         return _Linear(task, moving, tuple(kept))
 
@@ -107,7 +88,8 @@ class _Linear:
 
 def _forward_mode(*operands: Array, linear: _Linear) -> list[Array]:
     values, directions = linear.split(operands)
-    return run(replace(linear.task, graph=tangents(linear.task.graph, linear.moving)), [*values, *directions])
+    task = linear.task
+    return run(task.derived(tangents(task.graph, linear.moving), task.result), [*values, *directions])
 
 
 def _types(*kinds: Any, linear: _Linear) -> list[Any]:
@@ -120,7 +102,10 @@ def _transposed(dys: Sequence[Any], *operands: Any, linear: _Linear) -> list[Arr
         return [None] * len(operands)
     values, directions = linear.split(operands)
     filled = [ad.zeros_like_aval(dy.aval) if isinstance(dy, ad.Zero) else dy for dy in dys]
-    found = gradients(linear.task, linear.moving, filled, values)
+    task = linear.task
+    backward = differentiate(task.graph, usage(linear.moving))
+    known = dict(zip((*backward.dys, *task.graph.inputs), (*filled, *values), strict=True))
+    found = PORTABLE.gradients(task, backward, known, values, [task.compute] * len(values))
     results: list[Array | None] = [None] * len(linear.kept)
     for position, direction in zip(linear.moving, directions, strict=True):
         gradient = found[position] if isinstance(direction, ad.UndefinedPrimal) else None

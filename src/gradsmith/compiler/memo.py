@@ -1,0 +1,40 @@
+"""Caches for what is derived from a graph: plans, generated source and kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar, cast
+
+from gradsmith.compiler.graph import Graph
+
+Arguments = ParamSpec("Arguments")
+Key = TypeVar("Key")
+T = TypeVar("T")
+_KEPT = 256
+
+
+def per_graph(
+    function: Callable[Concatenate[Graph, Arguments], T],
+) -> Callable[Concatenate[Graph, Arguments], T]:
+    """Like `functools.cache`, for a function of a graph and positional arguments, but freed with the graph.
+
+    Two threads may both compute a result. Both get the one that is kept, so a result lives as long as its
+    graph, and native code may hold its address.
+    """
+
+    @functools.wraps(function)
+    def remembered(graph: Graph, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+        assert not kwargs
+        key = function, args
+        if key not in graph.memos:
+            graph.memos.setdefault(key, function(graph, *args, **kwargs))
+        return graph.memos[key]  # type: ignore[return-value]
+
+    return cast("Callable[Concatenate[Graph, Arguments], T]", remembered)
+
+
+def keep(cache: dict[Key, T], key: Key, value: T) -> T:
+    """Adds to a cache that is keyed by shape. Shapes may never repeat, so a full cache starts again."""
+    if len(cache) >= _KEPT:
+        cache.clear()
+    cache[key] = value
+    return value

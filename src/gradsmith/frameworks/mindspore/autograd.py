@@ -1,0 +1,177 @@
+"""The autograd Function of PyNative mode. It runs an op or any derivative, with kernels or without."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from traceback import walk_stack
+from typing import Any
+
+import mindspore as ms
+from mindspore import Tensor, ops
+from mindspore._c_expression import MixedPrecisionType
+from mindspore.graph.api import _pynative_executor
+
+from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.memo import keep, per_graph
+from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.mindspore import fusing, operators, portable
+from gradsmith.frameworks.mindspore.refusals import Refusal
+from gradsmith.frameworks.mindspore.tensors import DTYPES, name_of, stored
+from gradsmith.runtime import operands, running, schedule
+from gradsmith.runtime.call import Call, Task
+from gradsmith.runtime.portable import Portable
+from gradsmith.runtime.route import BITS, Pass, Route, Spec
+from gradsmith.runtime.schedule import Runner
+
+
+class BoundPass:
+    """A task on operands of known shapes, as a function. The task's `place` is whether it gets kernels."""
+
+    def __init__(self, task: Task, work: Pass):
+        self.task, self.work = task, work
+        self._routes: dict[object, BoundRoute] = {}
+
+    @cached_property
+    def run(self) -> Runner:
+        if self.task.place:
+            return running.bind(schedule.of_pass(self.work), fusing.STEPS)
+        return partial(_evaluate, self.work)
+
+    def route(self, wanted: frozenset[int], *, has_forward: bool = True) -> "BoundRoute":
+        """For gradients at `wanted`. Bits take a forward kernel to pack them."""
+        key = wanted, self.task.place and has_forward
+        if key not in self._routes:
+            dtypes = [spec.dtype for spec in self.work.inputs]
+            self._routes[key] = BoundRoute(self.task, Route(self.work, wanted, dtypes, with_bits=key[1]))
+        return self._routes[key]
+
+
+class BoundRoute:
+    """A route of the runtime, bound to functions on MindSpore's tensors."""
+
+    def __init__(self, task: Task, route: Route):
+        self.route, self.forward, self._task = route, BoundPass(task, route.forward), task
+        self._shapes = {node: stored(spec).shape for node, spec in route.given.items()} if task.place else {}
+
+    def backward(self, known: Mapping[Node, Any]) -> list[Tensor | None]:
+        route = self.route
+        for node, shape in self._shapes.items():
+            # A hook, or the `sens` of `GradOperation`, may have handed in anything.
+            if type(known[node]) is not float and known[node].shape != shape:
+                raise GradsmithError(
+                    f"`{node.attr}` of `{route.work.graph.name}_backward` has the shape {known[node].shape}, "
+                    f"where {shape} is due.\nKeep its shape in every hook, and in `sens`."
+                )
+        with _own_precision():
+            if self._task.place and not _pynative_executor.requires_grad():
+                return list(self._fused_backward([known[node] for node in self._shapes]))
+            shapes = [spec.shape for spec in route.work.inputs]
+            return PORTABLE.gradients(self._task, route.plan.backward, known, shapes, route.dtypes)
+
+    @cached_property
+    def _fused_backward(self) -> Runner:
+        return running.bind(schedule.of_backward(self.route, self.route.given), fusing.STEPS)
+
+
+@contextmanager
+def _own_precision() -> Iterator[None]:
+    """Inside a Cell's `to_float`, MindSpore would cast the inputs of every operator that we call."""
+    _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
+    try:
+        yield
+    finally:
+        _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, False)
+
+
+def apply(bound: BoundPass, values: Sequence[Any], arity: int) -> Sequence[Tensor]:
+    """The outputs. Only the first `arity` values can have a gradient."""
+    with _own_precision():
+        if not _pynative_executor.requires_grad():
+            return bound.run(values)
+        results = Gradsmith.apply(bound, arity, *values)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def vjp(call: Call, values: Sequence[Any], dy: Tensor) -> list[Tensor | None]:
+    """`dy` is in the compute dtype, and stays in it."""
+    route = _bound(call.task.derived(call.program.graph, call.dtypes.compute), values).route(
+        frozenset(call.tensor_inputs), has_forward=False
+    )
+    leaves = (*route.route.plan.backward.dys, *call.program.graph.inputs)
+    return route.backward(dict(zip(leaves, (dy, *values), strict=True)))
+
+
+def _bound(task: Task, values: Sequence[Any]) -> BoundPass:
+    known = _bound_passes(task.graph)
+    key = task, *(None if type(value) is float else (value.shape, value.dtype) for value in values)
+    if key in known:
+        return known[key]
+    # Only the first stage of a backward reads bits, and its first input has their shape.
+    specs = [
+        Spec(values[0].shape, BITS)
+        if node.is_condition
+        else Spec()
+        if type(v) is float
+        else Spec(v.shape, name_of(v.dtype))
+        for node, v in zip(task.graph.inputs, values, strict=True)
+    ]
+    return keep(known, key, BoundPass(task, Pass.over(task.graph, task.compute, specs, task.result)))
+
+
+@per_graph
+def _bound_passes(graph: Graph) -> dict[object, BoundPass]:
+    return {}
+
+
+def refusing(option: Tensor, error: GradsmithError) -> Tensor:
+    """The option, made to raise if backward is asked for its gradient, or for that of what it came from."""
+    if isinstance(option, ms.Parameter) or not _pynative_executor.requires_grad():
+        return option
+    return Refusal.apply(option, str(error))
+
+
+def is_recomputed() -> bool:
+    """Whether a gradient is being recorded inside `ms.recompute`, or a Cell marked for it."""
+    return bool(_pynative_executor.requires_grad()) and any(
+        frame.f_globals.get("__name__") == "mindspore.common.recompute" for frame, _ in walk_stack(None)
+    )
+
+
+class Gradsmith(ms._Function):  # type: ignore[misc]
+    # A Cell with `bprop` would keep every input and the result until backward.
+    @staticmethod
+    def forward(ctx: Any, bound: BoundPass, arity: int, *values: Any) -> Any:
+        needs = ctx.needs_input_grad[2 : 2 + arity]
+        route = bound.route(frozenset([position for position, needed in enumerate(needs) if needed]))
+        results = route.forward.run(values)
+        count, plan = len(bound.work.outputs), route.route.plan
+        saved = {plan.forward.inputs[position]: values[position] for position in plan.saved}
+        saved.update(zip(plan.bits, results[count:], strict=True))
+        tensors = {node: value for node, value in saved.items() if type(value) is not float}
+        ctx.state = route, list(tensors), {node: saved[node] for node in saved if node not in tensors}
+        # Any gradient will do for an option, to wake its `Refusal`.
+        ctx.options = {i: values[i] for i in range(arity, len(values)) if ctx.needs_input_grad[2 + i]}
+        ctx.save_for_backward(*tensors.values())
+        return results[0] if count == 1 else tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
+        route, leaves, numbers = ctx.state
+        tensors = zip((*route.route.plan.backward.dys, *leaves), (*dys, *ctx.saved_tensors), strict=True)
+        results = route.backward({**numbers, **dict(tensors)})
+        for position, option in ctx.options.items():
+            results[position] = ops.zeros_like(option)
+        return (None, None, *results)
+
+
+def _evaluate(work: Pass, values: Sequence[Any]) -> Sequence[Tensor]:
+    compute = DTYPES[work.compute]
+    tensors = [operators.number(repr(value), compute) if type(value) is float else value for value in values]
+    return portable.function(work.graph, work.usage())(compute, DTYPES[work.outputs[0].dtype], *tensors)
+
+
+PORTABLE = Portable(
+    lambda task, values: apply(_bound(task, values), values, len(values)),
+    lambda tensor, shapes: operators.sum_to(tensor, operands.broadcast(shapes)),
+    lambda tensor, dtype: operators.rounded(tensor, DTYPES[dtype]),
+)

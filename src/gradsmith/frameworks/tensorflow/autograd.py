@@ -1,0 +1,88 @@
+"""TensorFlow's gradient hook: it runs any graph under `tf.custom_gradient`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import forwardprop_util
+
+from gradsmith.compiler.differentiate import Usage, differentiate, tangents
+from gradsmith.compiler.graph import Graph
+from gradsmith.frameworks.tensorflow import portable, shapes
+from gradsmith.frameworks.tensorflow.portable import Tensor
+from gradsmith.frameworks.tensorflow.shapes import Shape
+from gradsmith.runtime.call import Task
+from gradsmith.runtime.portable import Portable
+
+
+def usage(wanted: Sequence[int]) -> Usage:
+    """With nothing said of shapes, one backward is right for whatever sizes a graph meets."""
+    return Usage(frozenset(wanted))
+
+
+def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
+    """A value is a tensor or a float."""
+    constants = task.constants
+    # A tape does not tell which gradients it needs, so backward gives all that it can.
+    wanted = [
+        position
+        for position, value in enumerate(values)
+        if not isinstance(value, float) and value.dtype.is_floating and position not in constants
+    ]
+    outlines = [shapes.shape_of(value) for value in values]
+    _check_forward_mode(task.graph, wanted, values)
+
+    def forward(*tensors: Tensor) -> Any:
+        # Or a tape would record, and keep, every intermediate.
+        stopped = [value if isinstance(value, float) else tf.stop_gradient(value) for value in values]
+        results = portable.evaluate(task.graph, stopped, task.compute, task.place)
+        shape = shapes.broadcast(outlines)
+        results = tuple(shapes.spread(portable.rounded(result, task.result), shape) for result in results)
+        return list(results), _gradient_function(task, wanted, values, outlines)
+
+    results: list[Tensor] = tf.custom_gradient(forward)(*(values[position] for position in wanted))
+    return results
+
+
+def _sum_to(value: Tensor, likes: Sequence[Shape]) -> Tensor:
+    return shapes.summed(value, shapes.broadcast(likes))
+
+
+PORTABLE = Portable(run, _sum_to, portable.rounded)
+
+
+def dense(dy: Tensor) -> Tensor:
+    """The gradient of a gather names a row once for each use. A rule has to see their sum."""
+    if not isinstance(dy, tf.IndexedSlices):
+        return dy
+    return tf.math.unsorted_segment_sum(dy.values, dy.indices, dy.dense_shape[0])
+
+
+def _check_forward_mode(graph: Graph, wanted: list[int], values: Sequence[Tensor]) -> None:
+    """A `ForwardAccumulator` transposes backward, which is right only if that is linear in `dy`."""
+    accumulators, _ = forwardprop_util.pack_tangents([values[position] for position in wanted])
+    for pairs in accumulators:
+        tangents(graph, tuple(wanted[index] for index, _ in pairs if index < len(wanted)))
+
+
+def _gradient_function(
+    task: Task, wanted: list[int], values: Sequence[Tensor], outlines: Sequence[Shape]
+) -> Any:
+    """It holds on to only those values that backward reads."""
+    backward = differentiate(task.graph, usage(wanted))
+    saved = {
+        node: value for node, value in zip(task.graph.inputs, values, strict=True) if backward.reads(node)
+    }
+    dtypes = [task.compute if isinstance(value, float) else value.dtype.name for value in values]
+
+    def gradient(*dys: Tensor) -> list[Tensor]:
+        given = [dense(dy) for dy in dys]
+        like = next((dy for dy in given if dy is not None), None)
+        if like is None:
+            return [None] * len(wanted)
+        filled = [tf.zeros_like(like) if dy is None else dy for dy in given]
+        known = {**saved, **dict(zip(backward.dys, filled, strict=True))}
+        found = PORTABLE.gradients(task, backward, known, outlines, dtypes)
+        return [found[position] for position in wanted]
+
+    return gradient

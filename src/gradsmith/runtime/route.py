@@ -1,0 +1,94 @@
+"""Routes: a plan, applied to operands whose shapes, dtypes and strides are known."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from gradsmith.compiler.differentiate import Stage, Usage
+from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.plan import plan, plan_without_bits
+from gradsmith.kernels.layout import Frame
+from gradsmith.runtime import operands
+from gradsmith.runtime.operands import Shape
+
+# Two more "dtypes": a Python float, and conditions packed eight to a byte.
+NUMBER, BITS = "number", "bits"
+
+
+class Spec(NamedTuple):
+    """The layout of a tensor, or by default of a number."""
+
+    shape: Shape = ()
+    dtype: str = NUMBER
+    strides: tuple[int, ...] | None = None  # in elements. None if it is contiguous
+
+    @property
+    def bytes(self) -> int:
+        """Those of a dense tensor."""
+        return -(-math.prod(self.shape) * (1 if self.dtype == BITS else operands.bits_of(self.dtype)) // 8)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One sweep of a graph over a frame. An output that is smaller than the frame is summed to its shape."""
+
+    graph: Graph
+    compute: str
+    frame: Frame
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+
+    @staticmethod
+    def over(graph: Graph, compute: str, inputs: Sequence[Spec], result: str) -> "Pass":
+        """With outputs of the inputs' broadcast shape, laid out like the first input that has that shape."""
+        shape = operands.broadcast([spec.shape for spec in inputs])
+        frame = Frame.like(shape, next((spec.strides for spec in inputs if spec.shape == shape), None))
+        return Pass(graph, compute, frame, inputs, [Spec(shape, result)] * len(graph.outputs))
+
+    def usage(self, wanted: Iterable[int] = ()) -> Usage:
+        return operands.usage(wanted, [spec.shape for spec in self.inputs], self.frame.shape)
+
+    def label(self, position: int) -> str:
+        """An input's name, for an error."""
+        return f"`{self.graph.inputs[position].attr}` of `{self.graph.name}`"
+
+
+class Route:
+    """The passes of one forward and its backward. It holds no tensors, so caching it frees them as usual.
+
+    `wanted` has the positions of the inputs that need a gradient, and `dtypes` the dtype of each input's
+    gradient. `with_bits` needs a forward that runs as planned, since that is what packs the bits.
+    """
+
+    def __init__(self, work: Pass, wanted: Iterable[int], dtypes: Sequence[str], *, with_bits: bool):
+        self.work, self.dtypes = work, dtypes
+        self.plan = (plan if with_bits else plan_without_bits)(work.graph, work.usage(wanted))
+        bits = [Spec(work.frame.shape, BITS)] * len(self.plan.bits)
+        self.forward = replace(work, graph=self.plan.forward, outputs=[*work.outputs, *bits])
+
+    @cached_property
+    def given(self) -> dict[Node, Spec]:
+        """What backward starts from: each `dy`, the saved inputs, then the bits."""
+        work, planned = self.work, self.plan
+        saved = {work.graph.inputs[position]: work.inputs[position] for position in planned.saved}
+        bits = dict.fromkeys(planned.bits, Spec(work.frame.shape, BITS))
+        return {**dict(zip(planned.backward.dys, work.outputs, strict=True)), **saved, **bits}
+
+    @cached_property
+    def stages(self) -> dict[Stage, Pass]:
+        work, backward = self.work, self.plan.backward
+        specs, passes = dict(self.given), {}
+        for stage in backward.stages:
+            for node, like in stage.sums:
+                # A pass rounds a gradient only if nothing will be added to it.
+                finished = backward.finished_by(node)
+                shape = operands.broadcast([work.inputs[position].shape for position in like])
+                specs[node] = Spec(shape, work.compute if finished is None else self.dtypes[finished])
+            inputs = [specs[node] for node in stage.graph.inputs]
+            is_first = stage.graph.inputs[0] in backward.dys
+            frame = work.frame if is_first else Frame.like(inputs[0].shape, None)
+            outputs = [specs[node] for node, _ in stage.sums]
+            passes[stage] = Pass(stage.graph, work.compute, frame, inputs, outputs)
+        return passes
