@@ -218,3 +218,21 @@ def test_only_long_runs_show_progress(monkeypatch, capsys):
     printed = capsys.readouterr()
     assert printed.out == ""
     assert {"gs.diff, calls: 3 of 4", "gs.record, calls: 3 of 4"} < set(printed.err.splitlines())
+
+
+def test_a_header_past_the_limit_is_refused_on_saving_and_named_on_reading(tmp_path):
+    class Labelled(nn.Module):
+        def forward(self, x, label):
+            return x * 2
+
+    path = tmp_path / "long.safetensors"
+    with pytest.raises(
+        gs.GradsmithError, match=r"header of 100\.0 MB, and the limit of safetensors is 100 MB"
+    ):
+        gs.record(Labelled(), torch.ones(1), "a" * 10**8).save(path)
+    assert not list(tmp_path.iterdir())
+    with path.open("wb") as file:
+        file.write((101 * 10**6).to_bytes(8, "little"))
+        file.truncate(102 * 10**6)
+    with pytest.raises(gs.GradsmithError, match=r"header of 101\.0 MB.*\nRecord fewer calls"):
+        gs.diff(path, Labelled())

@@ -23,6 +23,11 @@ from gradsmith.tools.record.values import Stored, from_json, to_json
 FORMAT, VERSION = "gradsmith-recording", 1
 DTYPES = (*FLOAT_DTYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _ELEMENTS = ("F64", "F32", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
+# safetensors reads no longer header than this many bytes.
+_HEADER_LIMIT = 100_000_000
+_SMALLER = (
+    "Record fewer calls, such as a shorter sequence or one part of the model, and pass lists as tensors."
+)
 _AGAIN = "Copy it again, or make a new one with `gs.record(model, x).save(path)`."
 
 
@@ -37,6 +42,7 @@ class Recording:
         content = self._content
         manifest = json.dumps(_to_manifest(content), allow_nan=False)
         metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest}
+        _check_header(metadata, _keys(content), content)
         with files.replacing(files.as_path(path, "`save`")) as temporary:
             mode = temporary.stat().st_mode
             try:
@@ -71,6 +77,18 @@ def opened(source: Recording | files.PathLike) -> Iterator[Content]:
         yield content
 
 
+def _check_header(metadata: dict[str, str], keys: set[str], content: Content) -> None:
+    # Each array has an entry too: its key, its shape, and at most 70 bytes for its dtype and its place.
+    size = len(json.dumps(metadata)) + sum(len(f"{key}{content.read(key).shape}") + 70 for key in keys)
+    if size > _HEADER_LIMIT:
+        raise GradsmithError(f"The recording of {len(content.calls):,} calls {_too_long(size)}")
+
+
+def _too_long(size: int) -> str:
+    limit = f"the limit of safetensors is {_HEADER_LIMIT // 10**6} MB"
+    return f"needs a header of {size / 1e6:.1f} MB, and {limit}.\n{_SMALLER}"
+
+
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise GradsmithError(
@@ -81,6 +99,10 @@ def _open(path: Path) -> Any:
     except OSError as error:
         raise GradsmithError(f"Cannot read `{path}`: {error}.\nCheck its permissions.") from error
     except safetensors.SafetensorError as error:
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+        if _HEADER_LIMIT < size < path.stat().st_size:
+            raise GradsmithError(f"`{path}` {_too_long(size)}") from error
         raise GradsmithError(
             f"`{path}` is cut short, or is not a safetensors file ({error}).\n{_AGAIN}"
         ) from error
