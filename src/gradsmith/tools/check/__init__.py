@@ -7,7 +7,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradsmith.tools.check import comparing, conduct, extremes, gradients, opening
+from gradsmith.tools.check import opening
+from gradsmith.tools.check.faults import comparing, conduct, extremes, gradients
 from gradsmith.tools.check.findings import CheckReport, Findings
 from gradsmith.tools.check.probes import Probes
 

@@ -11,7 +11,8 @@ from gradsmith.adapters import LIFTER
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.runtime.op import Op
-from gradsmith.tools.check import conduct, source
+from gradsmith.tools.check import source
+from gradsmith.tools.check.faults import conduct
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench
 from gradsmith.tools.check.probes import Probes

@@ -7,7 +7,7 @@ from typing import Any
 
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.runtime.op import Op
-from gradsmith.tools.check import comparing
+from gradsmith.tools.check.faults import comparing
 from gradsmith.tools.check.opening import Bench, Reference
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.runs import weights

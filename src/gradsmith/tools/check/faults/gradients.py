@@ -9,7 +9,7 @@ import numpy as np
 from gradsmith.adapters.models import Array
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.check import lines
-from gradsmith.tools.check.conduct import rule_line
+from gradsmith.tools.check.faults.conduct import rule_line
 from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.lines import Lines
 from gradsmith.tools.check.opening import Bench, name_of

@@ -6,8 +6,9 @@ import numpy as np
 
 from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.tools.check import comparing, lines, source
-from gradsmith.tools.check.conduct import forward_line, rule_line
+from gradsmith.tools.check import lines, source
+from gradsmith.tools.check.faults import comparing
+from gradsmith.tools.check.faults.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, located, number, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes

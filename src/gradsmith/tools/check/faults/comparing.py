@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.adapters.models import Array
-from gradsmith.tools.check.conduct import forward_line, rule_line
+from gradsmith.tools.check.faults.conduct import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import Probes
