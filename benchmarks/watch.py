@@ -5,6 +5,7 @@ python -m benchmarks.watch [distilbert | calls]
 """
 
 import gc
+import statistics
 import sys
 import timeit
 from functools import partial
@@ -17,7 +18,7 @@ from benchmarks import timing
 
 # Each batch's shape, and how many rounds to time it for.
 BATCHES = {(1, 32): 11, (4, 128): 3}
-CALLS = (100, 1_000, 10_000)
+CALLS = (100, 1_000, 10_000, 100_000)
 
 
 def watched(model, step):
@@ -64,8 +65,9 @@ def calls():
     rows = []
     for count in CALLS:
         # With the garbage collector on, since its work grows with what a run keeps.
-        best = min(timeit.repeat(partial(watched, cell, partial(step, count)), gc.enable, repeat=2, number=1))
-        rows.append((f"{count:,}", f"{best:.2f} s", f"{best / count * 1e6:.0f} us"))
+        timer = timeit.Timer(partial(watched, cell, partial(step, count)), gc.enable)
+        took = statistics.median(timer.repeat(repeat=max(1, 3_000 // count), number=1))
+        rows.append((f"{count:,}", f"{took:.2f} s", f"{took / count * 1e6:.0f} us"))
     timing.show("A watched step of a recurrent cell", ("calls", "step", "a call"), rows)
 
 

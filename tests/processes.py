@@ -13,9 +13,10 @@ MXNET_PYTHON = ROOT / ".venv-mxnet" / "bin" / "python"
 
 def run_python(code, *arguments, python=sys.executable, env=None, cwd=None, timeout=300):
     """What the code prints. It can import `tests`, and must succeed."""
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
     result = subprocess.run(
         [python, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         cwd=cwd,
         capture_output=True,
         text=True,

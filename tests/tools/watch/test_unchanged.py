@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
+from tests.processes import run_python
 from tests.tools.watch.models import Net, apply, data, mlp, notes, only, problems, watched
 
 
@@ -253,3 +254,29 @@ def test_under_ddp_a_rank_watches_its_own(tmp_path, monkeypatch):
 def test_bad_arguments(model, options, message):
     with pytest.raises(gs.GradsmithError, match=message):
         gs.watch(model, **options)
+
+
+def test_a_deep_graph_is_freed_without_a_crash():
+    """On a small stack, so that a few thousand rounds stand for any number."""
+    printed = run_python("""
+        import threading
+        import torch
+        from tests.tools.watch.models import Net, watched
+
+        def rounds(self, x):
+            for _ in range(self.count):
+                x = x + 0.01 * self.inner(x).tanh()
+            return x
+
+        def work():
+            for count, inner in ((20_000, torch.neg), (2_500, torch.nn.Linear(2, 2))):
+                model = Net(rounds, count=count, inner=inner)
+                assert watched(model, torch.ones(2, requires_grad=True)).calls[0].input_grads
+                print("freed")
+
+        threading.stack_size(512 * 1024)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    """)
+    assert printed.count("freed") == 2

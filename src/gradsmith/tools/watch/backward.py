@@ -9,7 +9,7 @@ No hook may hold a node or a tensor: the garbage collector cannot see a cycle th
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class BackwardPasses:
         self.adapter = adapter
         self._running: dict[int | None, _BackwardPass] = {}
         self.ran = False
+        # Equal events are one object, or the garbage collector would walk a dozen more for each call.
+        self._event = cache(Event)
         # The keys of the leaves that the watched calls lead to.
         self.leaves: set[Hashable] = set()
 
@@ -74,7 +76,7 @@ class BackwardPasses:
         self.leaves.clear()
 
     def log(self, step: TrainingStep, hook: str, name: str) -> None:
-        step.events.append(Event(hook, name, self.adapter.grad_enabled()))
+        step.events.append(self._event(hook, name, self.adapter.grad_enabled()))
 
     def measure(self, gradient: Any) -> Statistics:
         return unscaled(self._measure(gradient), self.current().scale or 1)

@@ -72,8 +72,9 @@ class TrainingStep:
     handles: list[Any] = field(default_factory=list)
 
     def let_go(self) -> None:
-        while self.handles:
-            self.handles.pop().remove()
+        for handle in self.handles:
+            handle.remove()
+        self.handles.clear()
 
 
 class Journal:

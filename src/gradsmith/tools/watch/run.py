@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from gradsmith.adapters import Watcher
-from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.undo import SureExit, Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.report import Finding, Report
@@ -32,21 +32,28 @@ class WatchedRun(Report):
         self._tree = tree
         self._journal = Journal(options)
         self._tracker = Tracker(tree, self._journal)
-        self._running: Undo | None = None
+        self._undo = Undo()
         self._logged = (0, 0)
 
+    @property
+    def _is_open(self) -> bool:
+        return self._undo._is_open
+
     def __enter__(self) -> "WatchedRun":
-        if self._running is not None:
+        if self._is_open:
             raise GradsmithError("This run is already watching.\nEnter it again only after it has ended.")
-        with Undo() as undo:
-            self._tracker.start(undo)
-            self._running = undo.pop_all()
+        try:
+            self._tracker.start(self._undo)
+        except BaseException:
+            self._undo.close()
+            raise
         return self
 
-    def __exit__(self, *failure: Any) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.__exit__(*failure)
+    @SureExit
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._undo.close()
+        if isinstance(error, Exception) and (better := self._tree.adapter.better_error(error)):
+            raise better from error
 
     @property
     def calls(self) -> list[WatchedCall]:
@@ -72,7 +79,7 @@ class WatchedRun(Report):
     @property
     def findings(self) -> list[Finding]:  # type: ignore[override]
         found = dict(self._journal.findings)
-        unfinished = health.of_step(self._journal.steps[-1]) if self._running and self._journal.steps else ()
+        unfinished = health.of_step(self._journal.steps[-1]) if self._is_open and self._journal.steps else ()
         for finding in (*unfinished, *health.of_run(self._journal, self._tree)):
             found.setdefault((finding.code, finding.severity, finding.where), finding)
         return list(found.values())

@@ -1,13 +1,15 @@
 """The tracker, which follows the module calls of a watched model."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from gradsmith.adapters import Watcher
-from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.adapters.watching import Edge, ViewBase
 from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import Tree, label
@@ -61,24 +63,24 @@ class Tracker:
         self._is_due = True
         self._was_inference = self._awaits_lazy = False
         # This step's calls by their inputs, for a checkpoint to find them again.
-        self._originals: dict[Hashable, list[WatchedCall]] = {}
+        self._originals: dict[Hashable, deque[WatchedCall]] = {}
         self._step_hooks = Undo()
 
     def start(self, undo: Undo) -> None:
         self._adapter.require_visible(self._tree.model, "`gs.watch`")
         self._is_due = True
-        undo.push(self._stop)
-        self._adapter.listen(self._tree.modules, self, undo)
+        with uninterrupted():
+            self._adapter.listen(self._tree.modules, self, undo)
+            # This runs first: once MindSpore has cleared a failed pass, parameters' hooks cannot be removed.
+            undo.callback(self._stop)
 
-    def _stop(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def _stop(self) -> None:
         # An interrupt skips the forward hooks.
         while self._stack.frames:
             self._stack.frames.pop().cleanup.close()
         for step in self._journal.steps:
             step.let_go()
         self._end_step()
-        if isinstance(error, Exception) and (better := self._adapter.better_error(error)):
-            raise better from error
 
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         frames = self._stack.frames
@@ -113,8 +115,8 @@ class Tracker:
         frames = self._stack.frames
         if not frames or frames[-1].name != name:
             return result
+        frames[-1].cleanup.close()
         frame = frames.pop()
-        frame.cleanup.close()
         caller, call, step = frames[-1] if frames else None, frame.call, self._step
         if call is None or step is None:
             if caller is None and step is None:
@@ -178,10 +180,16 @@ class Tracker:
         parameters = {names[0]: member for names, member in ready if member.is_parameter}
         journal.values = {name: self._measure(member.tensor) for name, member in parameters.items()}
         self._ledger.exempt(member.tensor for member in parameters.values())
-        for name, member in parameters.items():
-            if member.trainable:
-                arrive = partial(self._passes.parameter, step, name)
-                self._step_hooks.callback(self._adapter.on_gradient(member.tensor, arrive).remove)
+        with uninterrupted():
+            for name, member in parameters.items():
+                if member.trainable:
+                    arrive = partial(self._on_gradient, step, name)
+                    self._step_hooks.callback(self._adapter.on_gradient(member.tensor, arrive).remove)
+
+    def _on_gradient(self, step: TrainingStep, name: str, key: Hashable, gradient: Any) -> None:
+        # MindSpore keeps the hook if a backward pass has raised.
+        if step is self._step:
+            self._passes.parameter(step, name, key, gradient)
 
     def _listen_for_backward(self, result: Any) -> None:
         """All that a step costs when it is not watched: finding out when it is over."""
@@ -202,7 +210,7 @@ class Tracker:
     ) -> None:
         call = frame.call = WatchedCall(frame.name, inputs, _parent=caller.call if caller else None)
         step.calls.append(call)
-        self._originals.setdefault(_signature(frame.name, inputs), []).append(call)
+        self._originals.setdefault(_signature(frame.name, inputs), deque()).append(call)
         if call._parent is not None:
             call._parent._is_leaf = False
         if self._journal.options.stop:
@@ -215,14 +223,15 @@ class Tracker:
         calls = self._originals.get(_signature(name, inputs))
         if not calls:
             return None
-        calls.insert(0, calls.pop())
+        calls.rotate()
         return calls[0]
 
     def _count_saved(self, frame: _OpenCall, caller: _OpenCall | None) -> None:
         is_nested = caller is not None and caller.is_saving
         hooks = self._adapter.saving(self._packed, self._tree.modules[frame.name], is_nested)
         if hooks is not None and frame.call is not None:
-            frame.cleanup.enter_context(hooks)
+            if not isinstance(hooks, nullcontext):
+                frame.cleanup.enter_context(hooks)
             frame.call.saved_bytes, frame.is_saving = 0, True
 
     def _packed(self, kept: Any) -> Callable[[], str]:

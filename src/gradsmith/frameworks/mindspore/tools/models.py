@@ -11,7 +11,7 @@ from mindspore.graph.api import _pynative_executor as executor
 
 from gradsmith import adapters
 from gradsmith.adapters.models import Around, Array, Member, members_in, wrap
-from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore.tensors import name_of
 
@@ -69,7 +69,8 @@ class Interceptor(adapters.Interceptor):
     def intercept(self, cell: Any, around: Around, undo: Undo) -> None:
         # Forward hooks would not do in MindSpore 2.10: a Cell with `bprop` drops them, and `ms.jit` parses
         # them. Any hook at all makes a Cell run through `_run_construct`, which compiled code never calls.
-        undo.callback(cell.register_forward_pre_hook(_nothing).remove)
+        with uninterrupted():
+            undo.callback(cell.register_forward_pre_hook(_nothing).remove)
         wrap(cell, "_run_construct", around, undo)
 
 

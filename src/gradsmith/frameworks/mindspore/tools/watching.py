@@ -8,7 +8,7 @@ import mindspore as ms
 from mindspore.graph.api import _pynative_executor as executor
 
 from gradsmith import adapters
-from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.adapters.watching import LEAF, Edge, Listener, Packed, around
 from gradsmith.frameworks.mindspore.tools import models
 
@@ -24,6 +24,9 @@ class Watcher(models.Interceptor, adapters.Watcher):
 
     def listen(self, cells: Mapping[str, Any], listener: Listener, undo: Undo) -> None:
         undo.enter_context(models.recovering())
+        # Once a backward pass has raised, MindSpore 2.10 cannot remove parameters' hooks. So Ctrl-C waits for
+        # the end of the pass, as it does where no hook runs Python.
+        undo.override(vars(executor), "grad", uninterrupted()(executor.grad))
         for name, cell in cells.items():
             self.intercept(cell, around(name, listener), undo)
 

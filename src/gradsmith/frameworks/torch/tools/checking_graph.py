@@ -34,6 +34,7 @@ def nodes_of(results: Sequence[Tensor]) -> list[Any]:
         node = pending.pop()
         if node is not None and node not in found:
             found[node] = None
+            models.keep_freeing_shallow(node)
             pending += [following for following, _ in node.next_functions]
     return list(found)
 

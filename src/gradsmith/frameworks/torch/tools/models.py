@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from gradsmith import adapters
 from gradsmith.adapters.models import Around, Array, Member, members_in, wrap
-from gradsmith.adapters.undo import Undo
+from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import private
 from gradsmith.frameworks.torch.tensors import name_of
@@ -28,12 +29,13 @@ class Interceptor(adapters.Interceptor):
     def seed(self, seed: int) -> None:
         # `torch.manual_seed` would also seed devices that are not in use, and takes 100 times as long.
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.manual_seed_all(seed)
+        for module in dict.fromkeys(module for module, _ in accelerators()):
+            getattr(module, "manual_seed_all", module.manual_seed)(seed)
 
     def keep_generator(self, undo: Undo) -> None:
-        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-        undo.enter_context(torch.random.fork_rng(range(count)))
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        for module, index in accelerators():
+            undo.callback(module.set_rng_state, module.get_rng_state(index), index)
 
     def is_module(self, value: object) -> bool:
         return isinstance(value, nn.Module)
@@ -91,11 +93,33 @@ class Interceptor(adapters.Interceptor):
     def run_eagerly(self, undo: Undo) -> None:
         # The import takes seconds, and without it nothing has been compiled.
         if "torch._dynamo" in sys.modules:
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+            with uninterrupted():
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
 
     def intercept(self, module: nn.Module, around: Around, undo: Undo) -> None:
         undo.override(vars(module), "_compiled_call_impl", None)
         wrap(module, "_call_impl", around, undo)
+
+
+def accelerators() -> list[tuple[Any, int]]:
+    """The module, such as `torch.cuda` or `torch.mps`, and the index of each device that may be in use."""
+    if (device := torch.accelerator.current_accelerator()) is None:
+        return []
+    module = torch.get_device_module(device)
+    # Reading a generator would start a device that nobody has used. MPS has no such start.
+    is_in_use = getattr(module, "is_initialized", module.is_available)()
+    return [(module, index) for index in range(module.device_count() if is_in_use else 0)]
+
+
+def keep_freeing_shallow(node: Any) -> None:
+    """Keeps a deep graph from overflowing the stack when it is freed. Call it on each node that you touch.
+
+    torch 2.13 frees nodes in a loop, but by recursion once Python has seen them. Python itself puts off the
+    freeing of deeply nested tuples, so one node in four gets a tuple that is the last to hold its sources.
+    Steps of the golden ratio pick them, since those keep in step with no loop of a model.
+    """
+    if node._sequence_nr() * 0.6180339887498949 % 1 < 0.25 and (sources := node.next_functions):
+        node.metadata["gradsmith"] = sources
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import final
 import torch
 
 from gradsmith import adapters
-from gradsmith.frameworks.torch.tools import replaying
+from gradsmith.frameworks.torch.tools import models, replaying
 
 
 @final
@@ -16,4 +16,5 @@ class Recorder(replaying.Replayer, adapters.Recorder):
         return tensor.requires_grad
 
     def random_state(self) -> bytes:
-        return torch.get_rng_state().numpy().tobytes()
+        others = [module.get_rng_state(index) for module, index in models.accelerators()]
+        return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *others))

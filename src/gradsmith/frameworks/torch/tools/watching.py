@@ -35,8 +35,8 @@ class Watcher(models.Interceptor, adapters.Watcher):
                 self.intercept(module, around(name, listener), undo)
                 continue
             hook = _Hook(name, module, listener)
-            undo.enter_context(module.register_forward_pre_hook(hook.enter, prepend=True, with_kwargs=True))
-            undo.enter_context(module.register_forward_hook(hook.leave, always_call=True))
+            undo.callback(module.register_forward_pre_hook(hook.enter, prepend=True, with_kwargs=True).remove)
+            undo.callback(module.register_forward_hook(hook.leave, always_call=True).remove)
 
     def grad_enabled(self) -> bool:
         return torch.is_grad_enabled()
@@ -91,6 +91,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         serial = node._sequence_nr()
         if serial == LEAF:
             return id(getattr(node, "variable", node))
+        models.keep_freeing_shallow(node)
         if type(node).__name__ == "ToCopyBackward0" and _is_autocast():
             # Autocast shares one cast of a leaf among all its users, so the cast stands for the leaf.
             source: Any = node.next_functions[0][0]
@@ -203,4 +204,4 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def _is_autocast() -> bool:
-    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return bool(torch._C._is_any_autocast_enabled())
