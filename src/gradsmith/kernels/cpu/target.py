@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import functools
 import os
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -56,9 +58,9 @@ def host() -> Target:
     return Target(triple, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
 
 
-def emit_object(module: ir.Module, target: Target) -> bytes:
+def emit_object(module: ir.Module, target: Target, more_ir: str = "") -> bytes:
     """Generate an object file, with no optimisation passes."""
-    text = str(module)
+    text = f"{module}\n{more_ir}"
     # A context keeps every type and constant that it has seen, so each module gets its own.
     with _compiling, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         machine = _shared_machine(target)
@@ -71,7 +73,7 @@ def emit_object(module: ir.Module, target: Target) -> bytes:
 
 def load(module: ir.Module, target: Target) -> Loaded:
     """Compile a module that needs no outside symbol, and make it callable."""
-    code = emit_object(module, target)
+    code = emit_object(module, target, _stack_probe())
     if missing := undefined_symbols(code):
         # The linker would accept these in silence, and the first call would crash.
         raise CannotLoad(
@@ -87,6 +89,20 @@ def load(module: ir.Module, target: Target) -> Loaded:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
     return Loaded(engine)
+
+
+@functools.cache
+def _stack_probe() -> str:
+    """IR that defines `__chkstk` on Windows for x86-64, as a jump to the system's.
+
+    Windows grows a stack one page at a time, so a function with a larger frame calls this to touch each page.
+    llvmlite 0.50 aborts the process when it is asked to link to the system's directly.
+    """
+    if sys.platform != "win32" or host().is_arm:
+        return ""
+    llvm.initialize_native_asmparser()
+    address = ctypes.cast(ctypes.CDLL("ntdll")["__chkstk"], ctypes.c_void_p).value
+    return f'module asm "__chkstk: movabsq ${address}, %r11; jmpq *%r11"'
 
 
 def undefined_symbols(object_bytes: bytes) -> set[str]:
