@@ -104,9 +104,9 @@ def test_a_kernel_refuses_a_tensor_with_no_memory():
 
 
 def test_a_kernel_that_cannot_load_gives_way_to_the_portable_path(monkeypatch):
-    monkeypatch.setattr(cpu, "_failures", [])
+    monkeypatch.setattr(cpu, "_warned", set())
     monkeypatch.setattr(target, "undefined_symbols", lambda code: {"roundevenf"})
-    with pytest.warns(UserWarning, match="portable path from here on"):
+    with pytest.warns(UserWarning, match="takes the portable path"):
         assert_equal(gs.op(lambda x: x * 3)(Tensor(f32([1, 2]))).asnumpy(), [3, 6])
 
 

@@ -14,6 +14,7 @@ from tests.conformance.backend import assert_close, assert_equal, f32
 from tests.conformance.backends.mindspore import graph_mode, only
 from tests.conformance.test_cases import not_the_derivative
 from tests.frameworks.mindspore.test_eager import leaky
+from tests.kernels.cpu.harness import unloadable_kernels
 from tests.processes import run_python
 
 
@@ -198,3 +199,17 @@ def test_forward_mode_allows_such_a_rule_where_no_tangent_reaches_it():
         return gs.ops.prelu(x, gs.ops.lower_bound(weight, 2.0))
 
     assert_equal(ms.jvp(value, Tensor(f32([-1, 1])), Tensor(f32([3, 4])))[1].asnumpy(), [6, 4])
+
+
+@pytest.mark.parametrize("compile", [lambda function: function, ms.jit], ids=["pynative", "jit"])
+def test_a_backward_kernel_that_cannot_load_affects_only_its_own_op(compile):
+    x, square = Tensor(f32([1, 2])), gs.op(lambda x: x * x)
+
+    def loss(x):
+        return square(x).sum()
+
+    with unloadable_kernels(after=1), pytest.warns(UserWarning, match="takes the portable path"):
+        assert_equal(ms.grad(compile(loss))(x).asnumpy(), [2, 4])
+    assert "could not be loaded" in square.explain(x)
+    with only("kernels"):
+        assert_equal(ms.grad(lambda x: gs.op(lambda x: x * 3)(x).sum())(x).asnumpy(), [3, 3])

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import sys
 
 import mpmath
 import numpy as np
@@ -14,6 +15,7 @@ from gradsmith.frameworks.torch.fused import eager, launch, steps, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only
+from tests.kernels.cpu.harness import unloadable_kernels
 from tests.processes import run_python
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -117,7 +119,7 @@ def test_without_kernels_or_llvmlite_the_answer_is_the_same():
 
 
 def test_a_kernel_that_cannot_be_loaded_warns_once_and_goes_portable(monkeypatch):
-    monkeypatch.setattr(cpu, "_failures", [])
+    monkeypatch.setattr(cpu, "_warned", set())
     monkeypatch.setattr(target, "undefined_symbols", lambda code: {"roundevenf"})
     with pytest.warns(UserWarning, match="portable path.*roundevenf") as caught:
         check_prelu(fresh_prelu(), integers(40), integers(1), integers(40))
@@ -167,6 +169,14 @@ def test_sums_are_repeatable_and_at_least_as_accurate_as_torchs():
     assert abs(sums.pop() - exact) <= abs(x.sum().item() - exact)
 
 
+def forbid(address, size):
+    if sys.platform == "win32":
+        no_access = 1
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced(shape, strides, dtype, at_end):
     """A dense tensor that starts or ends at a page that faults when it is touched."""
     size, page = int(np.prod(shape)) * dtype.itemsize, mmap.PAGESIZE
@@ -174,7 +184,7 @@ def fenced(shape, strides, dtype, at_end):
     memory = mmap.mmap(-1, length + 2 * page)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     for fence in (start, start + page + length):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), page, 0) == 0
+        forbid(ctypes.c_void_p(fence), ctypes.c_size_t(page))
     offset = page + (length - size) * at_end
     flat = torch.frombuffer(memory, dtype=dtype, count=size // dtype.itemsize, offset=offset)
     return torch.empty(0, dtype=dtype).set_(flat.untyped_storage(), 0, shape, strides)
@@ -212,6 +222,18 @@ def test_a_hook_that_shortens_a_saved_tensor_is_refused(op):
         y = op(torch.ones(100, requires_grad=True))
     with pytest.raises(gs.GradsmithError, match="hook must keep shapes"):
         y.sum().backward()
+
+
+def test_a_kernel_that_cannot_load_affects_only_its_own_graph():
+    x, square = torch.ones(3, requires_grad=True), gs.op(lambda x: x * x)
+    y = square(x)
+    with unloadable_kernels(), pytest.warns(UserWarning, match="takes the portable path.*outside symbols"):
+        y.sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+    assert "Backward is portable, because its kernel could not be loaded" in square.explain(x)
+    with only("kernels"):
+        square(x)
+        gs.op(lambda x: x * 3)(x).sum().backward()
 
 
 def test_a_negated_view_is_read_as_negated():

@@ -1,9 +1,12 @@
 """Run a function of vectors over NumPy arrays."""
 
 import ctypes
+import itertools
 import platform
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 from llvmlite import ir
 
 from gradsmith.kernels.cpu.target import Target, host, load
@@ -74,3 +77,16 @@ def assert_identical(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+@contextmanager
+def unloadable_kernels(after=0):
+    """Each new kernel, past the first few, needs a symbol that cannot be linked."""
+    count = itertools.count()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gradsmith.kernels.cpu._warned", set())
+        patch.setattr(
+            "gradsmith.kernels.cpu.target.undefined_symbols",
+            lambda code: {"absent"} if next(count) >= after else set(),
+        )
+        yield

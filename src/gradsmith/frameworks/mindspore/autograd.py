@@ -52,6 +52,10 @@ class BoundRoute:
     def __init__(self, task: Task, route: Route):
         self.route, self.forward, self._task = route, BoundPass(task, route.forward), task
         self._shapes = {node: stored(spec).shape for node, spec in route.given.items()} if task.place else {}
+        # Compiled now: once forward has packed its bits, it is too late to take the portable path.
+        self._fused_backward = (
+            running.bind(schedule.of_backward(route, route.given), fusing.STEPS) if task.place else None
+        )
 
     def backward(self, known: Mapping[Node, Any]) -> list[Tensor | None]:
         route = self.route
@@ -63,14 +67,10 @@ class BoundRoute:
                     f"where {shape} is due.\nKeep its shape in every hook, and in `sens`."
                 )
         with _own_precision():
-            if self._task.place and not _pynative_executor.requires_grad():
+            if self._fused_backward and not _pynative_executor.requires_grad():
                 return list(self._fused_backward([known[node] for node in self._shapes]))
             shapes = [spec.shape for spec in route.work.inputs]
             return PORTABLE.gradients(self._task, route.plan.backward, known, shapes, route.dtypes)
-
-    @cached_property
-    def _fused_backward(self) -> Runner:
-        return running.bind(schedule.of_backward(self.route, self.route.given), fusing.STEPS)
 
 
 @contextmanager

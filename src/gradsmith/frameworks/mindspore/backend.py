@@ -37,14 +37,21 @@ class _MindSpore(Entry):
         try:
             return super().apply(definition, args, kwargs)
         except cpu.CannotLoad as error:
-            cpu.give_up(error)
+            _give_up(definition.bind(args, kwargs)[0].graph, error)
             return super().apply(definition, args, kwargs)
+
+    def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
+        try:
+            return super().vjp(definition, dy, args, kwargs)
+        except cpu.CannotLoad as error:
+            _give_up(definition.bind(args, kwargs)[0].graph, error)
+            return super().vjp(definition, dy, args, kwargs)
 
     def bind(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Call:
         program, given = definition.bind(args, kwargs)
         checked, key = (
             _checked(program.graph),
-            (kernels_enabled() and not cpu.unavailable(), *map(_key, given)),
+            (kernels_enabled(), *map(_key, given)),
         )
         if (call := checked.get(key)) is None:
             call = self.check(program, given)
@@ -142,6 +149,12 @@ ENTRY = _MindSpore()
 def _checked(graph: Graph) -> dict[object, Call]:
     """The op's calls so far, without their values."""
     return {}
+
+
+def _give_up(graph: Graph, error: cpu.CannotLoad) -> None:
+    """Forward and backward share one path, so the whole op leaves its kernels."""
+    cpu.give_up(graph, error)
+    _checked(graph).clear()
 
 
 def _key(value: Any) -> Any:

@@ -36,6 +36,8 @@ def why_not(call: Call, is_enabled: bool) -> str | None:
         return "a size is dynamic"
     if 0 in call.shape:
         return "the result is empty"
+    if reason := cpu.failure(call.program.graph):
+        return reason
     route = Route(pass_of(call), call.tensor_inputs, call.gradient_dtypes, with_bits=True)
     return next(
         filter(None, (cpu.why_not(one.graph) for one in (route.forward, *route.stages.values()))), None

@@ -5,40 +5,49 @@ import importlib
 import re
 
 from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.memo import per_graph
 from gradsmith.errors import GradsmithError, warn
 
 # Earlier releases cannot parse our IR. Numba pins llvmlite, so one may be installed despite our bound.
 OLDEST_LLVMLITE = (0, 45)
 
-_failures: list[str] = []
+_warned: set[str] = set()
 
 
 class CannotLoad(GradsmithError):
     """This machine cannot run the code that LLVM made for it."""
 
 
-def unavailable() -> str | None:
-    """Why this machine cannot run kernels, if it cannot."""
-    return _failures[0] if _failures else _import_failure()
-
-
 def why_not(graph: Graph) -> str | None:
     """Why this graph gets no kernel, if it gets none."""
-    if (reason := unavailable()) is not None:
+    if (reason := unavailable() or failure(graph)) is not None:
         return reason
     from gradsmith.kernels.cpu.kernel import is_too_large
 
     return "the op is too long for a kernel to compile quickly" if is_too_large(graph) else None
 
 
-def give_up(error: CannotLoad) -> None:
-    """Sends every later call to the portable path."""
-    _failures.append(f"a kernel could not be loaded ({str(error).splitlines()[0]})")
-    warn(f"Ops take the portable path from here on, which is slower. {error}")
+def give_up(graph: Graph, error: CannotLoad) -> None:
+    """Sends this graph to the portable path from now on. Other graphs keep their kernels."""
+    _failures(graph).append(f"its kernel could not be loaded ({str(error).splitlines()[0]})")
+    if str(error) not in _warned:
+        _warned.add(str(error))
+        warn(f"`{graph.name}` takes the portable path, which is slower. {error}")
+
+
+def failure(graph: Graph) -> str | None:
+    """Why this graph was given up on, if it was."""
+    return next(iter(_failures(graph)), None)
+
+
+@per_graph
+def _failures(graph: Graph) -> list[str]:
+    return []
 
 
 @functools.cache
-def _import_failure() -> str | None:
+def unavailable() -> str | None:
+    """Why this machine cannot run kernels, if it cannot."""
     try:
         version = importlib.import_module("llvmlite").__version__
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_LLVMLITE:

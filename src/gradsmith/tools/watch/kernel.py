@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import NDArray
 
+from gradsmith.kernels.cpu import CannotLoad
 from gradsmith.kernels.cpu.code import Code
 from gradsmith.kernels.cpu.target import host, load
 from gradsmith.kernels.cpu.vector import F32, Vec
@@ -17,6 +18,16 @@ _LANES, _UNROLL, _BYTES = 16, 8, 4
 BLOCK = 4096
 # The least, the most, the sum, the sum of squares and the count of zeros.
 _STARTS = (np.inf, -np.inf, 0.0, 0.0, 0.0)
+
+
+@functools.cache
+def loads() -> bool:
+    """Whether this machine can run the kernel. NumPy gives the same figures if it cannot."""
+    try:
+        _compiled()
+    except CannotLoad:
+        return False
+    return True
 
 
 def reduce_blocks(values: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -135,12 +135,10 @@ def _fused_totals(flat: NDArray[Any]) -> _Totals | None:
         return None
     from gradsmith.tools.watch import kernel
 
-    whole = flat.size - flat.size % kernel.BLOCK
-    try:
-        lows, highs, totals, squares, zeros = kernel.reduce_blocks(np.ascontiguousarray(flat[:whole]))
-    except cpu.CannotLoad as error:
-        cpu.give_up(error)
+    if not kernel.loads():
         return None
+    whole = flat.size - flat.size % kernel.BLOCK
+    lows, highs, totals, squares, zeros = kernel.reduce_blocks(np.ascontiguousarray(flat[:whole]))
     rest = _totals(_chunks(flat[whole:]))
     total = float(totals.sum()) + rest.total
     # The kernel's least and most pass over a NaN, which shows in the sum.

@@ -23,7 +23,7 @@ from gradsmith.kernels import cpu
 from gradsmith.language.config import kernels_enabled_everywhere
 from gradsmith.language.definition import Definition
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.runtime import operands
+from gradsmith.runtime import operands, schedule
 from gradsmith.runtime.call import Call
 from gradsmith.runtime.dispatch import entry_of
 from gradsmith.runtime.op import Op
@@ -55,12 +55,9 @@ class Source:
                 statements.append(
                     f"{names[position]} = {self._refusing(no_forward_mode(culprit), names[position])}"
                 )
-        try:
-            fused = why_not_fused(call) is None
-            cell = rules.cell(_route(call, with_bits=fused), fused=fused)
-        except cpu.CannotLoad as error:
-            cpu.give_up(error)
-            return self.call(definition, args, kwargs)
+        route = _route(call, with_bits=True)
+        fused = _compiles(call, route)
+        cell = rules.cell(route if fused else _route(call, with_bits=False), fused=fused)
         return [*statements, f"return {self.name(cell)}({', '.join(names)})[0]"]
 
     def vjp(
@@ -69,7 +66,7 @@ class Source:
         call, statements, names = self._operands(definition, args, kwargs)
         dy, compute = entry_of("mindspore").checked_dy(call, dy), call.dtypes.compute
         route = _route(call, compute, with_bits=False)
-        cell = rules.cell(route, fused=why_not_fused(call) is None)
+        cell = rules.cell(route, fused=_compiles(call, route))
         upstream = f"ops.broadcast_to({_converted(dy, compute)}, {cells.shape_of(names)})"
         statements.append(f"all = {self.name(cell)}.bprop({', '.join(names)}, (), ({upstream},))")
         gradients = route.plan.backward.gradients[: call.program.arity]
@@ -104,6 +101,21 @@ def _route(call: Call, result: str | None = None, *, with_bits: bool) -> Route:
     work = fusing.pass_of(call, call.dtypes.compute)
     work = replace(work, outputs=[spec._replace(dtype=result or spec.dtype) for spec in work.outputs])
     return Route(work, call.tensor_inputs, call.gradient_dtypes, with_bits=with_bits)
+
+
+def _compiles(call: Call, route: Route) -> bool:
+    """Whether the route gets kernels. Backward's are tried now too, while the path can still change."""
+    if why_not_fused(call) is not None:
+        return False
+    try:
+        for work in (route.forward, *route.stages.values()):
+            for step in schedule.of_pass(work).steps:
+                if isinstance(step, schedule.Loop):
+                    fusing.compiled(step)
+    except cpu.CannotLoad as error:
+        cpu.give_up(call.program.graph, error)
+        return False
+    return True
 
 
 def _converted(value: Any, dtype: str) -> str:

@@ -102,7 +102,7 @@ class Script:
             try:
                 return _kernel(loop)
             except cpu.CannotLoad as error:
-                cpu.give_up(error)
+                cpu.give_up(loop.work.graph, error)
         return interpreted.step(loop)
 
     def _call(self, function: int, geometry: Sequence[int], operands: Sequence[Buffer]) -> None:

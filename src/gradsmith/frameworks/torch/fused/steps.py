@@ -41,7 +41,7 @@ class Steps(Fused):
             try:
                 return launch.step(step)
             except cpu.CannotLoad as error:
-                cpu.give_up(error)
+                cpu.give_up(step.work.graph, error)
         return without_kernel
 
     def expand(self, step: Expand) -> Runner:
