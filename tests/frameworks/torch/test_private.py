@@ -3,6 +3,7 @@
 import functools
 import importlib
 import re
+import sys
 import types
 from pathlib import Path
 
@@ -33,16 +34,20 @@ CHANGES = [
 ]
 
 
+def change(patch, api, replacement):
+    *path, name = api.split(".")
+    owner = functools.reduce(getattr, path, torch)
+    patch.delattr(owner, name) if replacement is GONE else patch.setattr(owner, name, replacement)
+
+
 @pytest.fixture
 def reload_with(monkeypatch):
     before = dict(vars(private))
 
     def reload(api, replacement):
-        *path, name = api.split(".")
-        owner = functools.reduce(getattr, path, torch)
         # torch itself needs them all, so one is changed only while we look for it.
         with monkeypatch.context() as patch:
-            patch.delattr(owner, name) if replacement is GONE else patch.setattr(owner, name, replacement)
+            change(patch, api, replacement)
             importlib.reload(private)
 
     yield reload
@@ -96,3 +101,34 @@ def test_a_later_release_keeps_the_wrappers_of_a_function(monkeypatch):
     assert private.direct_apply(Function) != Function.apply
     monkeypatch.setattr(torch, "__version__", "3.0.0a0+git1234")
     assert private.direct_apply(Function) == Function.apply
+
+
+TOOLS = {
+    "models": lambda: gs.record(torch.nn.ReLU(), data()),
+    "watching": lambda: gs.watch(torch.nn.ReLU()).__enter__(),
+    "checking": lambda: gs.check(torch.nn.ReLU()),
+    "lifting": lambda: gs.lift(torch.nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize(
+    ("adapter", "api", "replacement"),
+    [
+        ("models", "_C._current_graph_task_id", GONE),
+        ("watching", "_C._autograd._top_saved_tensors_default_hooks", other_signature),
+        ("watching", "_C._autograd._get_sequence_nr", lambda: 1000),
+        ("checking", "_C._set_deterministic_algorithms", GONE),
+        ("lifting", "_decomp.decomposition_table", GONE),
+    ],
+)
+def test_a_tool_refuses_to_start(adapter, api, replacement, monkeypatch):
+    package = importlib.import_module("gradsmith.frameworks.torch.tools")
+    names = {adapter, "replaying", "recording"}
+    for name in names:
+        importlib.import_module(f"{package.__name__}.{name}")
+    for name in names:
+        monkeypatch.delitem(sys.modules, f"{package.__name__}.{name}")
+        monkeypatch.delattr(package, name)
+    change(monkeypatch, api, replacement)
+    with pytest.raises(gs.GradsmithError, match=rf"needs `torch.{api.split('.')[0]}.*\nUpdate gradsmith"):
+        TOOLS[adapter]()

@@ -1,4 +1,4 @@
-"""Every private API of torch that ops and layers use.
+"""Every private API of torch that ops and layers use. The tools' are in `private_tools.py`.
 
 Any release may remove or change one, so each is tried out on import. `MISSING` names those that fail, and if
 there are any, every call takes the portable path.
@@ -8,6 +8,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,22 +21,19 @@ NEWEST_TESTED = (2, 16)
 MISSING: list[str] = []
 
 
-def working(path: str, trial: Callable[[Any], object]) -> Any:
-    """`torch.<path>`, or None unless it exists and `trial` of it is true."""
-    found = []
+def working(path: str, trial: Callable[[Any], object]) -> bool:
+    """Whether `torch.<path>` exists, and `trial` of it is true."""
+    verdicts = []
 
     def attempt() -> None:
-        try:
-            if trial(api := operator.attrgetter(path)(torch)):
-                found.append(api)
-        except Exception:  # A changed API may fail in any way.
-            pass
+        with suppress(Exception):  # A changed API may fail in any way.
+            verdicts.append(bool(trial(operator.attrgetter(path)(torch))))
 
     # The caller may be inside a transform or a tracer. Those belong to a thread, and a new one has none.
     thread = threading.Thread(target=attempt)
     thread.start()
     thread.join()
-    return found[0] if found else None
+    return any(verdicts)
 
 
 def unsupported(user: str, path: str) -> GradsmithError:
@@ -47,9 +45,10 @@ def unsupported(user: str, path: str) -> GradsmithError:
 
 
 def _find(path: str, trial: Callable[[Any], object] = lambda api: True) -> Any:
-    if (api := working(path, trial)) is None:
-        MISSING.append(f"torch.{path}")
-    return api
+    if working(path, trial):
+        return operator.attrgetter(path)(torch)
+    MISSING.append(f"torch.{path}")
+    return None
 
 
 def _sample(*shape: int) -> torch.Tensor:

@@ -74,7 +74,7 @@ class _Explorer:
     """A depth-first search of a subject's branches, which traces it once for each way through."""
 
     def __init__(self, subject: Subject, listed: list[OpParameter], functions: Sequence[object]):
-        self.subject = subject
+        self.subject, self._lifter = subject, LIFTER.of(subject.framework)
         named = {one.value.slot: one.name for one in listed if isinstance(one.value, SlotRef)}
         self.leaves = [leaf(named[position]) for position in range(len(subject.slots))]
         self.dy = leaf("dy")
@@ -143,7 +143,7 @@ class _Explorer:
         subject.adapter.seed(0)
         with Undo() as undo:
             tensors = subject.tensors(self._probe(), undo)
-            return LIFTER.of(subject.framework).trace(subject.call, tensors, subject.wanted, way)
+            return self._lifter.trace(subject.call, tensors, subject.wanted, way)
 
     def _probe(self) -> Probe:
         """The example, with an axis if it has none: torch indexes a 0-d tensor in other ways."""

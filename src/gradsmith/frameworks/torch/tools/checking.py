@@ -16,8 +16,10 @@ from gradsmith.adapters.checking import Forward, Job, Opened, RuleCall, StandIns
 from gradsmith.adapters.models import Member
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.torch import private_tools
 from gradsmith.frameworks.torch.tools import checking_graph, models
 
+private_tools.for_check()
 _BUILT_IN = frozenset(vars(nn.Module()))
 
 

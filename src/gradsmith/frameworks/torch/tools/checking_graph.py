@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -86,6 +87,10 @@ def _audited_apply(node: Any, seen: Seen, *dys: Tensor | None) -> Any:
 
 def _saved(node: Any) -> list[Tensor]:
     # Under checkpointing a tensor can be unpacked only once, and that turn is the rule's.
+    if not all(hasattr(saved, "unpack_hook") for saved in node._raw_saved_tensors):
+        # torch 2.9 cannot tell. Another thread is outside this pass, and has a turn of its own.
+        with ThreadPoolExecutor(1) as thread:
+            return list(thread.submit(lambda: node.saved_tensors).result())
     if any(saved.unpack_hook is not None for saved in node._raw_saved_tensors):
         return []
     return list(node.saved_tensors)

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsmith import adapters
 from gradsmith.adapters.checking import Forward, Seen
@@ -21,9 +19,14 @@ from gradsmith.adapters.lifting import SCALAR_FIX, Branches, BranchTrace, Inexpr
 from gradsmith.adapters.undo import Undo
 from gradsmith.compiler.graph import Node, apply, const
 from gradsmith.compiler.simplify import simplify
+from gradsmith.frameworks.torch import private_tools
 from gradsmith.frameworks.torch.tools import checking_graph
 from gradsmith.frameworks.torch.tools import lifting_table as table
 from gradsmith.frameworks.torch.tools.lifting_math import tensors_in_math
+
+with private_tools.imports_for("`gs.lift`"):
+    from torch._decomp import decomposition_table
+    from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class _Element(NamedTuple):

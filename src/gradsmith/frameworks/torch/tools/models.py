@@ -12,8 +12,10 @@ from gradsmith import adapters
 from gradsmith.adapters.models import Around, Array, Member, members_in, wrap
 from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.torch import private
+from gradsmith.frameworks.torch import private, private_tools
 from gradsmith.frameworks.torch.tensors import name_of
+
+private_tools.for_models()
 
 
 class Interceptor(adapters.Interceptor):

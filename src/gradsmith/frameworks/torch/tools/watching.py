@@ -11,8 +11,10 @@ from gradsmith import adapters
 from gradsmith.adapters.undo import Undo
 from gradsmith.adapters.watching import LEAF, Edge, Listener, Packed, ViewBase, around, unchanged
 from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.torch import private_tools
 from gradsmith.frameworks.torch.tools import models
 
+private_tools.for_watch()
 _autograd: Any = torch._C._autograd
 
 
