@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gradsmith as gs
+from gradsmith.errors import how_to_install
 from tests.processes import run_python
 
 
@@ -121,6 +122,12 @@ def test_a_local_op_cannot_be_pickled():
 def test_config_needs_a_bool():
     with pytest.raises(gs.GradsmithError, match="True or False"), gs.config(kernels="no"):
         pass
+
+
+def test_the_advice_for_an_extra_says_where_it_exists():
+    assert "`gpu`, which exists only for Linux" in how_to_install("gpu")
+    assert "only for Python 3.11 or later" in how_to_install("jax")
+    assert "only" not in how_to_install("torch")
 
 
 def test_with_no_framework_ops_run_on_numpy_and_a_missing_extra_is_named():

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from gradsmith.errors import where_offered
 from gradsmith.kernels import cpu
 from gradsmith.language.config import KERNELS_OFF, kernels_enabled
 from gradsmith.language.kinds import FRAMEWORKS
@@ -65,7 +66,7 @@ def _kernels() -> Row:
 
 def _framework(name: str) -> list[Row]:
     if importlib.util.find_spec(name) is None:
-        return [Row(name, "", "", f"not installed; it is the extra `{name}`")]
+        return [Row(name, "", "", f"not installed; it is the extra `{name}`{where_offered(name)}")]
     code = "import sys, gradsmith.tools.doctor.self_test as one; one.main(sys.argv[1])"
     try:
         result = subprocess.run(

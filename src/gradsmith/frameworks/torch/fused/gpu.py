@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.memo import per_graph
-from gradsmith.errors import warn
+from gradsmith.errors import how_to_install, warn
 from gradsmith.frameworks.torch.fused import gpu_launch, gpu_probe
 from gradsmith.kernels import gpu
 from gradsmith.kernels.gpu.grid import Grid, KernelKey
@@ -53,7 +53,7 @@ def step(loop: Loop, device: torch.device, portable: Runner) -> Runner:
     work = loop.work
     if (reason := why_no_kernel(work.graph, device)) is not None:
         if reason == gpu.unavailable():
-            _warn_once(reason, 'Install gradsmith with the extra: `pip install ".[gpu]"` in its checkout.')
+            _warn_once(reason, how_to_install("gpu"))
         return portable
     grid, kernels = Grid(work.compute, work.frame.size, loop.reads, loop.writes), _kernels(work.graph, device)
     if grid.key not in kernels:
