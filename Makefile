@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint test-main test-mxnet test-peers test-install test-torch-range test-gpu compile-gpu bench-gpu demo bench clean
+.PHONY: test lint test-main test-mxnet test-peers test-install test-gpu compile-gpu bench-gpu demo bench clean
+.PHONY: test-torch-range test-lower-bounds test-aarch64 test-windows
 
 test: lint test-main test-mxnet
 
@@ -26,17 +27,9 @@ test-peers: .venv-peers/peers.done
 test-install:
 	scripts/test_install.sh
 
-# The torch tests on the oldest and the newest release that pyproject.toml claims.
-# torch 2.9 brings a Triton that gradsmith refuses, so there the Triton kernels have nothing to test.
-test-torch-range:
-	set -e; for version in 2.9.1 2.14.1; do \
-		$(PYTHON) -m venv .venv-torch-$$version; \
-		.venv-torch-$$version/bin/python -m pip install --quiet --disable-pip-version-check -e . \
-			torch==$$version -r requirements/common.txt $$(grep '^onnx' requirements/main.txt); \
-		OMP_WAIT_POLICY=PASSIVE .venv-torch-$$version/bin/pytest -q --frameworks torch \
-			tests/frameworks/torch tests/conformance \
-			$$(test $$version != 2.9.1 || echo '--ignore-glob=*/test_gpu*'); \
-	done
+# Each of these is slow, has environments of its own, and stays out of CI. docs/platforms.md describes them.
+test-torch-range test-lower-bounds test-aarch64 test-windows:
+	PYTHON=$(PYTHON) scripts/$(subst -,_,$@).sh
 
 # These two need an NVIDIA GPU, and fail without one.
 test-gpu: .venv/gpu.done

@@ -1,23 +1,20 @@
 #!/usr/bin/env bash
 # Installs the last commit as a newcomer would, outside the checkout and with no framework.
-# It uses each of python3.10 to python3.13 that it finds, or the interpreters given as arguments.
-set -euo pipefail
-root=$(cd "$(dirname "$0")/.." && pwd)
+# It uses Python 3.10 to 3.14, or the interpreters given as arguments.
+source "$(dirname "$0")/environments.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
 pythons=("$@")
 if [ $# = 0 ]; then
-  for version in 3.10 3.11 3.12 3.13; do
-    if "python$version" -V >/dev/null 2>&1; then pythons+=("python$version"); else echo "No python$version"; fi
-  done
+  for version in 3.10 3.11 3.12 3.13 3.14; do pythons+=("$(python_of $version)"); done
 fi
 
 install() {
   rm -rf env
   "$1" -m venv env
-  env/bin/python -m pip install --quiet --disable-pip-version-check "${@:2}"
+  env/bin/python -m pip install "${@:2}"
 }
 
 try_it() {
@@ -39,7 +36,7 @@ printf 'import gradsmith as gs\ngs.ops.sign_ste(1.0, clipp=2.0)\n' > typo.py
 env/bin/mypy typo.py > error.txt || true
 grep -q 'clip' error.txt
 
-env/bin/python -m pip wheel --quiet --disable-pip-version-check --no-deps ./source
+env/bin/python -m pip wheel --no-deps ./source
 for python in "${pythons[@]}"; do
   install "$python" ./*.whl pytest hypothesis mpmath ml-dtypes
   env/bin/python -V

@@ -98,7 +98,7 @@ def reference(name, dtype):
 
 def ulp_errors(actual, exact):
     nearest = np.array([float(value) for value in exact]).astype(actual.dtype)
-    size = np.minimum(abs(nearest), np.nextafter(np.finfo(actual.dtype).max, 0))
+    size = np.minimum(abs(nearest), np.nextafter(np.finfo(actual.dtype).max, actual.dtype.type(0)))
     triples = zip(actual.tolist(), exact, np.spacing(size).tolist(), strict=True)
     errors = np.array([float(abs(value - got) / spacing) for got, value, spacing in triples])
     return np.where(np.isinf(nearest) & (actual == nearest), 0, errors)
