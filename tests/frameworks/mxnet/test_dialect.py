@@ -22,7 +22,11 @@ def test_the_dialect_has_every_basic_primitive():
 def test_constants_are_exact(dtype):
     random = np.random.default_rng(0)
     edges = [0.0, -0.0, math.inf, -math.inf, math.nan, 5e-324, 1e-45, 1e39, np.finfo(float).max, 0.1]
-    values = [*edges, *(random.standard_normal(30) * 10.0 ** random.integers(-40, 40, 30))]
+    values = [
+        *edges,
+        *random.uniform(0, 0.1, 30),
+        *(random.standard_normal(30) * 10.0 ** random.integers(-40, 40, 30)),
+    ]
     ones = mx.nd.ones(1, dtype=dtype)
     made = np.concatenate([operators.constant(ones, dtype, float(value)).asnumpy() for value in values])
     with np.errstate(all="ignore"):

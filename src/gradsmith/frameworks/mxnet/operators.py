@@ -35,7 +35,7 @@ def constant(ones: Any, dtype: str, value: float) -> Any:
     zeros = (numerator & -numerator).bit_length() - 1
     result, exponent = ones * (numerator >> zeros), zeros - denominator.bit_length() + 1
     while exponent:
-        step = min(abs(exponent), 62)
+        step = min(abs(exponent), 52)
         result, exponent = (
             (result * 2**step, exponent - step) if exponent > 0 else (result / 2**step, exponent + step)
         )
