@@ -13,8 +13,8 @@ from gradsmith.compiler.graph import Graph, Node, leaf, substitute, walk
 from gradsmith.compiler.simplify import lower
 from gradsmith.compiler.stages import listing as list_stages
 
-_SAME_NAME = "abs sqrt floor ceil round trunc log erf erfc sin cos atan"
-_MENDED = "exp expm1 log1p tanh"
+_SAME_NAME = "abs sqrt floor ceil round trunc erf erfc sin cos atan"
+_MENDED = "exp expm1 log log1p tanh"
 DIALECT = source.Dialect(
     {
         **source.OPERATORS,

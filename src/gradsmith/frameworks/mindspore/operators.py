@@ -49,6 +49,11 @@ def exp(x: Tensor) -> Tensor:
     return ops.cast(ops.exp(ops.cast(x, ms.float64)), x.dtype)
 
 
+def log(x: Tensor) -> Tensor:
+    """In float32, `ops.log` has no right digit next to 1, and takes every denormal for the same number."""
+    return ops.cast(ops.log(ops.cast(x, ms.float64)), x.dtype)
+
+
 def tanh(x: Tensor) -> Tensor:
     """In float32, `ops.tanh` has four right digits."""
     return ops.cast(ops.tanh(ops.cast(x, ms.float64)), x.dtype)
@@ -66,11 +71,18 @@ def log1p(x: Tensor) -> Tensor:
     one = number("1", x.dtype)
     total = x + one
     is_plain = ops.logical_or(total == one, x == number("inf", x.dtype))
-    return ops.select(is_plain, x, ops.log(total) * (x / (total - one)))
+    return ops.select(is_plain, x, log(total) * (x / (total - one)))
 
 
-# The five functions above mend the CPU operators of MindSpore 2.10. Other devices take these in their place.
-UNMENDED = {"divide": ops.Div(), "exp": ops.exp, "tanh": ops.tanh, "expm1": ops.expm1, "log1p": ops.log1p}
+# The six functions above mend the CPU operators of MindSpore 2.10. Other devices take these in their place.
+UNMENDED = {
+    "divide": ops.Div(),
+    "exp": ops.exp,
+    "tanh": ops.tanh,
+    "expm1": ops.expm1,
+    "log": ops.log,
+    "log1p": ops.log1p,
+}
 
 
 def spread(x: Tensor, like: Tensor) -> Tensor:

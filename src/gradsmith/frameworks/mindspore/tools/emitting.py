@@ -14,7 +14,10 @@ _HELPERS = tuple(
     f"gradsmith.frameworks.mindspore.{name}" for name in ("tools.emitting_helpers", "operators", "tensors")
 )
 _LAYER = LayerStyle("nn.Cell", "construct(self, {})")
-_UNMENDED = {"divide": "ops.Div()", **{name: f"ops.{name}" for name in ("exp", "expm1", "log1p", "tanh")}}
+_UNMENDED = {
+    "divide": "ops.Div()",
+    **{name: f"ops.{name}" for name in ("exp", "expm1", "log", "log1p", "tanh")},
+}
 
 
 @emitter
