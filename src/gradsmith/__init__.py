@@ -6,6 +6,7 @@ import typing as _typing
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
 from gradsmith.language.config import config
+from gradsmith.language.formats import exp2, exponent, log2, nearest, round_float
 from gradsmith.language.maths import (
     atan,
     ceil,
@@ -22,6 +23,7 @@ from gradsmith.language.maths import (
     log1p,
     maximum,
     minimum,
+    normal,
     round,
     rsqrt,
     sigmoid,
@@ -54,19 +56,25 @@ __all__ = [
     "erf",
     "erfc",
     "exp",
+    "exp2",
     "expm1",
+    "exponent",
     "floor",
     "isfinite",
     "isnan",
     "lift",
     "log",
     "log1p",
+    "log2",
     "maximum",
     "minimum",
+    "nearest",
+    "normal",
     "op",
     "ops",
     "record",
     "round",
+    "round_float",
     "rsqrt",
     "sigmoid",
     "sign",

@@ -39,6 +39,11 @@ def spike(slope, **options):
     return sloped(lambda x: int(x > 0), slope, **options)
 
 
+def e4m3(x):
+    gap = mp.mpf(2) ** (mp.floor(mp.log(max(abs(x), 2**-6), 2)) - 3)
+    return clip(mp.nint(x / gap) * gap, -448, 448)
+
+
 def elu(x, alpha):
     return x if x > 0 else alpha * mp.expm1(x)
 
@@ -94,6 +99,7 @@ RECORDS = {
     "elu": sloped(lambda x: elu(x, 0.5), lambda x: 1 if x > 0 else mp.exp(x) / 2, alpha=0.5),
     "rrelu": sloped(lambda x: x if x > 0 else x * 11 / 48, lambda x: 1 if x > 0 else 11 / 48),
     "round_ste": sloped(mp.nint, lambda x: 1),
+    "float_quantize": sloped(e4m3, lambda x: 1),
     "floor_ste": sloped(mp.floor, lambda x: 1),
     "ceil_ste": sloped(mp.ceil, lambda x: 1),
     "trunc_ste": sloped(lambda x: sign(x) * mp.floor(abs(x)), lambda x: 1),

@@ -38,6 +38,6 @@ def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
 @per_graph
 def _ordered(graph: Graph) -> tuple[tuple[Node, ...], list[Node], Counter[Node]]:
     """The lowered outputs, every node in the order to compute it, and how often each is read."""
-    outputs = lower(graph).outputs
+    outputs = lower(graph, [name for name, one in PRIMITIVES.items() if one.value]).outputs
     order = walk(outputs)
     return outputs, order, Counter([*outputs, *(arg for node in order for arg in node.args)])

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gradsmith.compiler import formats
 from gradsmith.compiler.graph import CONDITIONS, Node, apply, const, where
 
 PerArgument = Callable[..., tuple[Node | None, ...]]
@@ -16,7 +17,8 @@ PerArgument = Callable[..., tuple[Node | None, ...]]
 class Primitive:
     """The record of one operation: every fact about it that a pass or a back end needs.
 
-    A basic primitive has a `value`, and a line in every back end. A composite has an `expansion`.
+    A basic primitive has a `value`, and a line in every back end. A composite has an `expansion`, and may
+    have a `value` too, for speed.
     """
 
     arity: int
@@ -58,6 +60,15 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Any], Any]:
     """NumPy has no erf or erfc."""
     each = np.frompyfunc(function, 1, 1)
     return lambda x: np.asarray(each(x), dtype=x.dtype)
+
+
+def _exponent(x: Any) -> Any:
+    size = np.abs(x)
+    return np.where((size > 0) & (size < math.inf), (np.frexp(x)[1] - 1).astype(x.dtype), np.log(size))
+
+
+def _power_of_two(n: Any) -> Any:
+    return np.ldexp(np.ones_like(n), n.astype(np.int32))
 
 
 def _maximum(a: Node, b: Node) -> Node:
@@ -202,6 +213,13 @@ PRIMITIVES: dict[str, Primitive] = {
     "round": _step(np.rint),
     "trunc": _step(np.trunc),
     "sign": Primitive(1, expansion=lambda x: where(x > 0, 1, where(x < 0, -1, abs(x)))),
+    # Number formats. Only expansions use `power_of_two`. The levels of `nearest` are further arguments.
+    "exponent": Primitive(1, _exponent, formats.exponent, jumps=True),
+    "power_of_two": Primitive(1, _power_of_two, formats.power_of_two, jumps=True),
+    "nearest": Primitive(1, expansion=formats.nearest),
+    **{f"round_{name}": Primitive(1, expansion=one.rounded) for name, one in formats.FORMATS.items()},
+    "exp2": _inexact(1, expansion=formats.exp2, derivative=lambda dy, y, x: (dy * (y * formats.LN2),)),
+    "log2": _inexact(1, expansion=formats.log2, derivative=lambda dy, y, x: (dy / formats.LN2 / x,)),
     # Conditions
     "lt": _condition(2, np.less),
     "le": _condition(2, np.less_equal),
@@ -261,5 +279,5 @@ PRIMITIVES: dict[str, Primitive] = {
     "spread": _passing(2, lambda dy, y, value, like: (dy, None)),
 }
 
-BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.value is not None)
+BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.expansion is None)
 CONDITIONS.update(name for name, primitive in PRIMITIVES.items() if primitive.is_condition)

@@ -1,5 +1,6 @@
 """The functions that an op is written with. They work in an op or a rule, on traced values and numbers."""
 
+import math
 from typing import Any, TypeAlias
 
 from gradsmith.language.scope import current
@@ -40,6 +41,12 @@ def uniform() -> TracedValue:
     scope = current()
     scope.grow(1)
     return TracedValue(scope.draw(scope.inputs))
+
+
+def normal() -> TracedValue:
+    """Standard normal noise for each element. It is made of two draws of `uniform`, and follows its rules."""
+    # The Box-Muller transform. 1 - u is exact, and never zero.
+    return sqrt(-2 * log(1 - uniform())) * cos(2 * math.pi * uniform())
 
 
 def sign(x: Real) -> TracedValue:

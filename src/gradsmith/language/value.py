@@ -46,6 +46,8 @@ _SPELLINGS = {
     "float": "gs.where(condition, 1, 0)",
     "masked_fill": "gs.where",
     "rand_like": "gs.uniform()",
+    "randn_like": "gs.normal()",
+    "frexp": "gs.exponent",
 }
 _ELEMENTWISE = (
     "An op sees one element at a time, with no shape or dtype. Index or reduce outside the op, and pass the "

@@ -2,6 +2,7 @@
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language import maths as gs
+from gradsmith.language.formats import FormatName, round_float
 from gradsmith.language.maths import Tensor
 from gradsmith.runtime.op import op
 
@@ -211,3 +212,12 @@ def _(dy: Tensor, x: Tensor, *, bits: int, beta: float) -> Tensor:
     top = _top_level("qrelu", bits)
     fade = gs.exp(-((0.9943258522851727 * abs(2 * x / top - 1)) ** beta))
     return gs.where((x >= 0) & (x <= top), dy, dy * fade)
+
+
+@op
+def float_quantize(x: Tensor, *, format: FormatName = "e4m3") -> Tensor:
+    """The nearest value of a small float format, as in `gs.round_float`. `dy` always passes unchanged.
+
+    From Micikevicius et al., "FP8 Formats for Deep Learning" (2022).
+    """
+    return gs.surrogate(round_float(x, format), x)

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from gradsmith.compiler.differentiate import Backward
+from gradsmith.compiler.formats import FORMATS
 from gradsmith.compiler.graph import Graph, Node
 from gradsmith.compiler.plan import Plan
 from gradsmith.compiler.primitives import PRIMITIVES
@@ -21,6 +22,8 @@ LANGUAGE = Dialect(
             if not one.passes_through
         },
         **OPERATORS,
+        **{f"round_{name}": f"round_float(a, {name!r})" for name in FORMATS},
+        "nearest": "nearest(a, ...)",
         "mod": "a % b",
         "floordiv": "a // b",
         "pow": "a ** b",

@@ -45,3 +45,8 @@ def test_tanh_keeps_its_gradient_next_to_one():
     x = np.linspace(3, 9, 512, dtype=np.float32)
     (dx,) = gs.op(lambda x: gs.tanh(x)).vjp(1.0, jnp.asarray(x))
     assert_close(np.asarray(dx), np.cosh(x.astype(float)) ** -2, rtol=0, atol=1.5e-7)
+
+
+def test_the_exponent_of_a_denormal_is_read_from_its_bits():
+    x = f32([2.0**-149, -(2.0**-148), 3 * 2.0**-149, 0.99 * 2.0**-126])
+    assert_equal(np.asarray(jax.jit(gs.op(lambda x: gs.exponent(x)))(x)), [-149, -148, -148, -127])

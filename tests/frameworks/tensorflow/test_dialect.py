@@ -59,3 +59,8 @@ def test_tanh_under_xla_keeps_its_gradient_next_to_one():
     x, op = np.linspace(3, 9, 512, dtype=np.float32), gs.op(lambda x: gs.tanh(x))
     (dx,) = tf.function(lambda x: op.vjp(1.0, x), jit_compile=True, autograph=False)(tf.constant(x))
     assert_close(dx.numpy(), np.cosh(x.astype(float)) ** -2, rtol=0, atol=1.5e-7)
+
+
+def test_the_exponent_of_a_denormal_is_read_from_its_bits(staged):
+    x, op = f32([2.0**-149, -(2.0**-148), 3 * 2.0**-149, 0.99 * 2.0**-126]), gs.op(lambda x: gs.exponent(x))
+    assert_equal(staged(lambda x: op(x), x), [-149, -148, -148, -127])

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
+from tests.conformance.test_formats import every_step, probe_steps
 from tests.frameworks.torch.cases import CHANNEL, MASK, NONLINEAR, Together, data, upstream, wave
 
 
@@ -183,3 +184,7 @@ def test_a_number_as_dy_may_change_and_none_is_refused():
         assert gradient(dy, x).tolist() == [dy, 0]
     with pytest.raises(gs.GradsmithError, match="takes `dy` first"):
         gradient(None, x)
+
+
+def test_number_formats_keep_their_bits_under_inductor():
+    probe_steps(lambda x: compiled(every_step, "inductor")(torch.from_numpy(x)))

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import gradsmith as gs
+from tests.conformance.test_formats import every_step, probe_steps
 from tests.frameworks.torch.cases import (
     CASES,
     CHANNEL,
@@ -316,3 +317,14 @@ def test_onnx(dynamo, tmp_path):
     assert_close(found, expected, equal_nan=True)
     for name in ("expm1", "log1p"):
         assert_close(found[name], expected[name], rtol=1e-5, atol=0, equal_nan=True)
+
+
+@exporters
+def test_number_formats_keep_their_bits_in_onnx(dynamo, tmp_path):
+    model = Calling(every_step)
+    probe_steps(lambda x: in_onnxruntime(model, torch.ones(3), torch.from_numpy(x), dynamo, tmp_path)[0])
+
+
+@recorders
+def test_number_formats_keep_their_bits_in_a_recorded_graph(recorder):
+    probe_steps(lambda x: RECORDERS[recorder](Calling(every_step), torch.ones(len(x)))(torch.from_numpy(x)))

@@ -105,7 +105,7 @@ def ulp_errors(actual, exact):
 
 
 def test_every_function_has_a_test():
-    assert set(FUNCTIONS) == {*EXACT, *BOUNDS, "pow", "fmod"}
+    assert set(FUNCTIONS) == {*EXACT, *BOUNDS, "pow", "fmod", "exponent", "power_of_two"}
 
 
 @each_target
@@ -114,6 +114,17 @@ def test_every_function_has_a_test():
 def test_exact_functions_agree_with_numpy(name, dtype, target):
     x = np.concatenate([arguments(name, dtype), landmarks(dtype), np.arange(-9, 9, 0.5, dtype)])
     assert_identical(compiled(name, dtype, target)(x), EXACT[name](x))
+
+
+@each_target
+@each_dtype
+def test_exponents_to_and_from_the_bits(dtype, target):
+    n = np.arange(-1100, 1101)
+    powers = np.ldexp(np.ones(1, dtype), n.astype(np.int32))
+    assert_identical(compiled("power_of_two", dtype, target)(n), powers)
+    x = np.concatenate([with_neighbours(powers, dtype), arguments("exp", dtype), landmarks(dtype)])
+    expected = np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log(abs(x))).astype(dtype)
+    assert_identical(compiled("exponent", dtype, target)(x), expected)
 
 
 @each_target

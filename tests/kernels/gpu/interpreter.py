@@ -29,10 +29,13 @@ INTERPRETED = "in the interpreter"
 def _on_arrays(function):
     def call(*tensors):
         # libdevice neither promotes nor takes bare numbers.
-        assert {tensor.dtype for tensor in tensors} in ({tl.float32}, {tl.float64})
+        floats = tensors[:1] if function is np.ldexp else tensors
+        assert {tensor.dtype for tensor in floats} in ({tl.float32}, {tl.float64})
         widest = max(tensors, key=lambda tensor: len(tensor.shape))
-        result = function(*(tensor.handle.data for tensor in tensors)).astype(widest.handle.data.dtype)
-        return tl.tensor(interpreter.TensorHandle(result, widest.dtype), widest.type)
+        result = function(*(tensor.handle.data for tensor in tensors)).astype(floats[0].handle.data.dtype)
+        dtype = floats[0].dtype
+        kind = tl.block_type(dtype, widest.shape) if widest.shape else dtype
+        return tl.tensor(interpreter.TensorHandle(result, dtype), kind)
 
     return call
 
@@ -45,6 +48,8 @@ _FUNCTIONS = {
     "sqrt_rn": np.sqrt,
     "pow": np.power,
     "atan": np.arctan,
+    "logb": lambda x: np.where(np.isfinite(x) & (x != 0), np.frexp(x)[1] - 1, np.log(abs(x))),
+    "ldexp": np.ldexp,
 }
 # The interpreter has no libdevice. The tests of the PTX cover the real one.
 LIBDEVICE = SimpleNamespace(**{name: _on_arrays(function) for name, function in _FUNCTIONS.items()})

@@ -51,7 +51,7 @@ def exact_steps(a, b):
 
 
 def test_every_basic_primitive_has_a_spelling():
-    assert text.DIALECT.templates.keys() == BASIC
+    assert text.DIALECT.templates.keys() >= BASIC
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -104,6 +104,16 @@ def test_exact_steps_are_not_fused_approximated_or_flushed(dtype, suffix):
     assert matching(rf"^(mul|add|sub|div|sqrt)\..*{suffix}$", compiled) == {
         f"{name}.rn.{suffix}" for name in ("mul", "add", "sub", "div", "sqrt")
     }
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_steps_of_number_formats_are_not_fused_approximated_or_flushed(dtype):
+    def steps(a):
+        return gs.exponent(a) + gs.round_float(a, "bfloat16") + gs.nearest(a, [0.1, 0.3, 2])
+
+    assert matching(INEXACT, forward(steps, ones(dtype=dtype))) == set()
+    linked = forward(lambda a: gs.exp2(a) + gs.log2(a), ones(dtype=dtype)).asm["ttir"]
+    assert "__nv_ldexp" in linked
 
 
 def test_that_check_fails_with_other_options(monkeypatch):

@@ -1,4 +1,4 @@
-"""How JAX spells each primitive. The source needs `jnp`, `lax` and `number`, which makes a 0-d array."""
+"""How JAX spells each primitive. The source needs `jnp`, `lax`, `floats.py`, and `number` for a 0-d array."""
 
 from gradsmith.compiler import source
 
@@ -11,6 +11,8 @@ DIALECT = source.Dialect(
         "erf": "lax.erf(a)",
         "erfc": "lax.erfc(a)",
         "where": "jnp.where(a, b, c)",
+        "exponent": "exponent_of(a)",
+        "power_of_two": "power_of_two(a)",
         "pow": "jnp.power(a, b)",
         "fmod": "jnp.fmod(a, b)",
     },

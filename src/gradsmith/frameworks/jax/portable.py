@@ -13,6 +13,7 @@ from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.jax.dialect import DIALECT
+from gradsmith.frameworks.jax.floats import exponent_of, power_of_two
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.runtime.fences import fenced, mended_for_xla
 
@@ -40,7 +41,13 @@ def evaluate(graph: Graph, values: Sequence[Array], compute: str) -> list[Array]
 
 @per_graph
 def _function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
-    scope = {"jnp": jnp, "lax": lax, "divisor": _divisor}
+    scope = {
+        "jnp": jnp,
+        "lax": lax,
+        "divisor": _divisor,
+        "exponent_of": exponent_of,
+        "power_of_two": power_of_two,
+    }
     return source.function(mended_for_xla(graph, _FENCED), _FENCED, scope, ["number", "fence"])
 
 

@@ -1,4 +1,4 @@
-"""How TensorFlow spells each primitive. The source needs `tf` and `number`, which makes a 0-d tensor."""
+"""How TensorFlow spells each primitive. The source needs `tf`, `floats.py`, and `number` for a 0-d tensor."""
 
 from gradsmith.compiler import source
 
@@ -12,6 +12,8 @@ DIALECT = source.Dialect(
         "isnan": "tf.math.is_nan(a)",
         "trunc": "tf.where(a < 0, tf.math.ceil(a), tf.math.floor(a))",
         "where": "tf.where(a, b, c)",
+        "exponent": "exponent_of(a)",
+        "power_of_two": "power_of_two(a)",
         "pow": "tf.pow(a, b)",
         "fmod": "tf.truncatemod(a, b)",
     },

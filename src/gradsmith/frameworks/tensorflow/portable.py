@@ -11,6 +11,7 @@ from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.memo import per_graph
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
+from gradsmith.frameworks.tensorflow.floats import exponent_of, power_of_two
 from gradsmith.runtime.fences import fenced, mended_for_xla
 
 Tensor = Any
@@ -96,7 +97,8 @@ def evaluate(graph: Graph, values: Sequence[Tensor], compute: str, for_xla: bool
 @per_graph
 def _function(graph: Graph, for_xla: bool) -> Callable[..., tuple[Tensor, ...]]:
     written = mended_for_xla(graph, _FENCED) if for_xla else graph
-    return source.function(written, _FENCED, {"tf": tf}, ["number", "fence", "divisor"])
+    scope = {"tf": tf, "exponent_of": exponent_of, "power_of_two": power_of_two}
+    return source.function(written, _FENCED, scope, ["number", "fence", "divisor"])
 
 
 def rounded(value: Tensor, dtype: Any) -> Tensor:

@@ -8,6 +8,7 @@ DIALECT = source.Dialect(
         **source.OPERATORS,
         **{name: f"torch.{name}(a)" for name in _SAME_NAME.split()},
         "where": "torch.where(a, b, c)",
+        "power_of_two": "torch.exp2(a)",
         "pow": "torch.pow(a, b)",
         "fmod": "fmod(a, b)",
     },

@@ -36,6 +36,8 @@ _COSTS = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), 1),
     "div": 4,
     "sqrt": 4,
+    "exponent": 12,
+    "power_of_two": 10,
     "pow": 100,
     "fmod": 50,
 }

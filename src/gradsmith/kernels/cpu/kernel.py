@@ -56,6 +56,6 @@ def _compiled(graph: Graph, key: KernelKey) -> Kernel:
 
 @per_graph
 def _lowered(graph: Graph) -> tuple[Graph, int]:
-    """The graph in basic primitives, and its cost for each element."""
-    lowered = lower(graph)
+    """The graph in the primitives that have instructions, and its cost for each element."""
+    lowered = lower(graph, expression.INSTRUCTIONS)
     return lowered, expression.cost(lowered.outputs)

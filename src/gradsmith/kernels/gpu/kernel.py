@@ -64,5 +64,6 @@ class Kernel:
 
 @per_graph
 def is_too_large(graph: Graph) -> bool:
-    templates = [text.DIALECT.templates[node.op] for node in walk(lower(graph).outputs) if node.args]
+    nodes = walk(lower(graph, text.DIALECT.templates).outputs)
+    templates = [text.DIALECT.templates[node.op] for node in nodes if node.args]
     return sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates) > COST_LIMIT

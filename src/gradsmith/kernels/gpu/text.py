@@ -26,6 +26,8 @@ DIALECT = source.Dialect(
         "div": "libdevice.div_rn(a, b)",
         "sqrt": "libdevice.sqrt_rn(a)",
         "round": "libdevice.rint(a)",
+        "exponent": "libdevice.logb(a)",
+        "power_of_two": "libdevice.ldexp(tl.full((), 1.0, FLOAT), a.to(tl.int32))",
         "pow": "libdevice.pow(a, b)",
         "fmod": "libdevice.fmod(a, b)",
     },
@@ -83,7 +85,9 @@ def listing(graph: Graph, parameters: Sequence[str], names: source.Names) -> sou
             line.replace("tl.full((), -0.0, FLOAT)", "(tl.full((), 0.0, FLOAT) * -1.0)") for line in lines
         ]
 
-    graph = Graph(graph.name, graph.inputs, rewrite(lower(graph).outputs, _without_division))
+    graph = Graph(
+        graph.name, graph.inputs, rewrite(lower(graph, DIALECT.templates).outputs, _without_division)
+    )
     return source.Listing(*map(mended, source.listing(graph, DIALECT, parameters, names)))
 
 

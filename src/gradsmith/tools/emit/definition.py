@@ -156,6 +156,8 @@ class _DefinitionWriter:
         given = [f"({known[arg]})" for arg in _arguments(node)]
         if node.op == "call":
             return self._call(node.attr, given)
+        if node.op == "nearest":
+            return f"gs.nearest({given[0]}, [{', '.join(given[1:])}])"
         if node.op in _WRITTEN_OUT:
             name = self._draft.define(node.op, _WRITTEN_OUT[node.op].format)
             return f"{name}({', '.join(given)})"

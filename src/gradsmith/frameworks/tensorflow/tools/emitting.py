@@ -6,6 +6,7 @@ from gradsmith.adapters.emitting import emitter, formulas
 from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
 
+_HELPERS = "gradsmith.frameworks.tensorflow.tools.emitting_helpers", "gradsmith.frameworks.tensorflow.floats"
 _LAYER = LayerStyle(
     "tf.keras.layers.Layer",
     "call(self, {})",
@@ -17,7 +18,7 @@ _LAYER = LayerStyle(
 
 @emitter
 class TensorFlowEmitter:
-    target, rank, helpers = "tensorflow", 6, ("gradsmith.frameworks.tensorflow.tools.emitting_helpers",)
+    target, rank, helpers = "tensorflow", 6, _HELPERS
 
     def write(self, draft: Draft) -> str:
         # One text serves eager code, graphs and XLA, so it has what XLA needs.

@@ -20,6 +20,7 @@ from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.fused.gpu_launch import Queued
 from gradsmith.frameworks.torch.tensors import DTYPES
 from gradsmith.kernels.gpu.grid import Grid, KernelKey, sample
+from gradsmith.kernels.gpu.text import DIALECT
 from gradsmith.kernels.layout import Access, Frame, Kind
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def mismatch(graph: Graph, key: KernelKey, start: "Start", device: torch.device)
 
 def _is_exact(graph: Graph) -> bool:
     """torch 2.13's own `sqrt` is not always correctly rounded."""
-    used = {node.op for node in walk(lower(graph).outputs) if node.args}
+    used = {node.op for node in walk(lower(graph, DIALECT.templates).outputs) if node.args}
     return "sqrt" not in used and all(PRIMITIVES[name].exact for name in used)
 
 

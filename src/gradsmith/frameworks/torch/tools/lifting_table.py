@@ -74,7 +74,7 @@ def _cosh(x: Node) -> Node:
 _SAME_NAME = (
     *("mul", "neg", "abs", "sqrt", "rsqrt", "fmod", "floor", "ceil", "trunc", "sign", "maximum", "minimum"),
     *("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isfinite"),
-    *("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "atan", "sigmoid"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "erfc", "sin", "cos", "atan", "sigmoid"),
 )
 _RENAMED = {"pow": "power", "remainder": "mod", "floor_divide": "floordiv", "sgn": "sign"}
 
@@ -95,8 +95,6 @@ OPERATORS: dict[str, Callable[..., Node]] = {
     "relu": lambda x: apply("maximum", x, 0),
     "heaviside": lambda x, at_zero: where(x > 0, 1, where(x < 0, 0, at_zero)),
     "isinf": lambda x: apply("eq", abs(x), math.inf),
-    "exp2": lambda x: apply("power", 2, x),
-    "log2": lambda x: apply("log", x) / math.log(2),
     "log10": lambda x: apply("log", x) / math.log(10),
     "tan": lambda x: apply("sin", x) / apply("cos", x),
     "cosh": _cosh,

@@ -14,6 +14,8 @@ FUNCTIONS: dict[str, Callable[..., Vec]] = {
     "ceil": rounding.ceil,
     "trunc": rounding.trunc,
     "round": rounding.round_to_even,
+    "exponent": logarithm.exponent,
+    "power_of_two": exponential.exp2_of_whole,
     "sqrt": power.sqrt,
     "exp": exponential.exp,
     "expm1": exponential.expm1,

@@ -46,6 +46,12 @@ def exp_of_sum(high: Vec, low: Vec) -> Vec:
     return _scale_in_two_steps(leading + mul_add(r * r, evaluate(EXP, r), lost + r_low), exponent)
 
 
+def exp2_of_whole(n: Vec) -> Vec:
+    limit = 2 * BIAS[n.bits] - 2
+    _, exponent = nearest_integer(at_most(at_least(n, -limit), limit), 1, 2 * BIAS[n.bits])
+    return _scale_in_two_steps(n.constant(1), exponent)
+
+
 def expm1(x: Vec) -> Vec:
     clamped = at_most(at_least(x, _EXPM1_IS_MINUS_ONE), _EXP_IS_INFINITE[x.bits])
     # Work on half the result, since 2^n overflows a little before the result does.

@@ -37,6 +37,11 @@ def log1p(x: Vec) -> Vec:
     return _with_edges(mul_add(_field_to_float(shift, x), -math.log(2), _log1p_near_zero(f)), total)
 
 
+def exponent(x: Vec) -> Vec:
+    k, f = _decompose(abs(x))
+    return _with_edges((f < 0).select(k - 1, k), abs(x))
+
+
 def precise_log(x: Vec) -> Pair:
     """log(x) of a float64 to about 63 bits, which pow needs since it multiplies the error by up to 745."""
     k, f = _decompose(x)
