@@ -56,7 +56,7 @@ def nearest(x: Real, levels: Iterable[float]) -> TracedValue:
     return compute("nearest", x, *rising)
 
 
-def _checked(levels: Iterable[float]) -> list[float]:
+def _checked(levels: Iterable[object]) -> list[float]:
     fix = f"Pass a list, a tuple or a NumPy vector of 1 to {MOST_LEVELS} finite numbers."
     try:
         given = [levels] if isinstance(levels, TracedValue) else list(islice(levels, MOST_LEVELS + 1))
