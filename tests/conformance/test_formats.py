@@ -161,9 +161,18 @@ def check_nearest(backend, wide, given):
         assert_no_gradient(dx)
 
 
+@gs.op
+def noisy(x):
+    return 0 * gs.uniform() + gs.op(lambda x: x + gs.normal())(x)
+
+
+@noisy.grad
+def _(dy, x):
+    return dy * gs.normal()
+
+
 @pytest.mark.needs("catalogue")
 def test_normal_noise_is_standard_and_a_rule_sees_it(backend):
-    noisy = gs.op(lambda x: x + gs.normal()).with_grad(lambda dy, x: dy * gs.normal())
     backend.seed(0)
     y, (dx,) = backend.run(noisy, np.zeros(20_000, np.float32))
     assert_close(dx, y, atol=1e-6)

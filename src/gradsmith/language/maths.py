@@ -44,9 +44,11 @@ def uniform() -> TracedValue:
 
 
 def normal() -> TracedValue:
-    """Standard normal noise for each element. It is made of two draws of `uniform`, and follows its rules."""
-    # The Box-Muller transform. 1 - u is exact, and never zero.
-    return sqrt(-2 * log(1 - uniform())) * cos(2 * math.pi * uniform())
+    """Standard normal noise for each element, under the rules of `uniform`."""
+    scope = current()
+    radius, angle = (TracedValue(scope.draw(scope.inputs, name)) for name in ("radius_noise", "angle_noise"))
+    # The Box-Muller transform of two uniform draws. The difference is exact, and never zero.
+    return sqrt(-2 * log(1 - radius)) * cos(2 * math.pi * angle)
 
 
 def sign(x: Real) -> TracedValue:

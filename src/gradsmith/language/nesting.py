@@ -69,5 +69,5 @@ def _with_noise(
     draws: Callable[[], Any] = scope.replaying if scope.rule_of is definition.function else nullcontext
     with draws():
         for draw in noise:
-            known[draw.leaf] = scope.draw(leaves_of(known[node] for node in draw.like))
+            known[draw.leaf] = scope.draw(leaves_of(known[node] for node in draw.like), draw.leaf.attr)
     return list(known.values())

@@ -1,5 +1,6 @@
 """The state of one trace: which values belong to it, how large it has grown, and its noise."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -30,7 +31,7 @@ class Scope:
         # While a rule is traced: its op's function, and that function's draws, which the rule replays.
         self.rule_of = rule_of
         self.noise = list(noise)
-        self._drawn = 0
+        self._drawn: Counter[str] = Counter()
         self._size = 0
 
     def grow(self, operations: int) -> None:
@@ -38,16 +39,19 @@ class Scope:
         if self._size > SIZE_LIMIT:
             raise too_large(self.name)
 
-    def draw(self, like: frozenset[Node]) -> Node:
-        if self._drawn == len(self.noise):
-            self.noise.append(Noise(leaf("noise"), like))
-        self._drawn += 1
-        return self.noise[self._drawn - 1].leaf
+    def draw(self, like: frozenset[Node], name: str = "noise") -> Node:
+        """Draws are counted by name, so a rule can replay those of `normal` without those of `uniform`."""
+        leaves = [one.leaf for one in self.noise if one.leaf.attr == name]
+        self._drawn[name] += 1
+        if self._drawn[name] <= len(leaves):
+            return leaves[self._drawn[name] - 1]
+        self.noise.append(Noise(leaf(name), like))
+        return self.noise[-1].leaf
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
         """Draws start again from the first."""
-        resume, self._drawn = self._drawn, 0
+        resume, self._drawn = self._drawn, Counter()
         try:
             yield
         finally:

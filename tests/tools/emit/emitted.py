@@ -14,7 +14,7 @@ from tests.conformance import test_catalogue as catalogue
 from tests.conformance import test_random_ops as random_ops
 from tests.conformance.backend import assert_close, assert_equal, assert_no_gradient, assert_same, f32
 from tests.conformance.catalogue import RECORDS
-from tests.conformance.test_formats import every_step, probe_steps
+from tests.conformance.test_formats import every_step, noisy, probe_steps
 
 # For frameworks that are slow to compile. Between them these have every kind of rule and option.
 FEW_RECORDS = ("elu", "mish", "lsq", "qrelu", "clip_grad", "spike_ste", "gelu tanh", "gaussian_likelihood")
@@ -148,6 +148,11 @@ class InOneMode:
 
     def test_number_formats_keep_their_bits(self, main):
         probe_steps(lambda x: main.run(every_step, x).value)
+
+    def test_a_rule_replays_normal_noise(self, main):
+        y, (dx,) = main.run(noisy, np.zeros(50, np.float32))
+        assert_close(dx, y, atol=1e-6)
+        assert y.std() > 0.5
 
     def test_two_calls_of_a_rule_stay_apart(self, main):
         assert_equal(main.run(bounded_twice, f32([0, 2])).gradients[0], [-1, 2])
