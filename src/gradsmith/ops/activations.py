@@ -83,7 +83,8 @@ def _(dy: Tensor, x: Tensor, *, approximate: str) -> Tensor:
 def silu(x: Tensor) -> Tensor:
     """x sigmoid(x), also called swish. It tends to 0 below.
 
-    From Elfwing et al., "Sigmoid-Weighted Linear Units for Neural Network Function Approximation" (2017).
+    From Elfwing et al., "Sigmoid-Weighted Linear Units for Neural Network Function Approximation in
+    Reinforcement Learning" (2017).
     """
     return x * gs.sigmoid(x)
 

@@ -202,6 +202,8 @@ def qrelu(x: Tensor, *, bits: int, beta: float) -> Tensor:
     """clip(x, 0, M) for M = 2 ** bits - 1, with a gradient that fades outside the range.
 
     The slope is 1 where 0 <= x <= M, and exp(-(0.99432585 abs(2 x / M - 1)) ** beta) elsewhere.
+    That constant is gamma(1 + 1 / beta) at beta = 100. As in CompressAI, it stays the same for another beta,
+    where the paper's would change.
     From Ballé et al., "Integer Networks for Data Compression with Latent-Variable Models" (2019).
     """
     return gs.clip(x, 0, _top_level("qrelu", bits))
