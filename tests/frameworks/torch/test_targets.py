@@ -52,3 +52,17 @@ def test_kernels_need_no_outside_symbol_on_any_target(dtype, monkeypatch):
                 target.undefined_symbols(target.emit_object(build(graph, signature, machine), machine))
                 == set()
             )
+
+
+def test_a_remainder_never_relies_on_an_infinite_divisor(monkeypatch):
+    """Metal leaves fmod(a, inf) undefined, and gives NaN."""
+    exact = torch.fmod
+    monkeypatch.setattr(torch, "fmod", lambda a, b: torch.where(b.isinf(), torch.nan, exact(a, b)))
+    a, b = (
+        torch.tensor([0.25, 7, 3e38, 5, torch.inf]),
+        torch.tensor([1, 2.0**40, 2.0**-100, torch.inf, torch.inf]),
+    )
+    with gs.config(kernels=False):
+        y = gs.op(lambda a, b: a % b)(a, b)
+    assert y[:4].tolist() == [0.25, 7, 0, 5]
+    assert y[4].isnan()

@@ -19,7 +19,10 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 def fmod(a: Tensor, b: Tensor) -> Tensor:
     """torch 2.13's vectorised fmod gives NaN where a / b overflows, so this reduces `a` in three steps."""
     step = number(2.0 ** (100 if a.dtype == torch.float32 else 900), a.dtype, a.device)
-    return torch.fmod(torch.fmod(torch.fmod(a, b * step * step), b * step), b)
+    for multiple in (b * step * step, b * step):
+        # C's fmod(a, inf) is `a`, but Metal's is NaN.
+        a = torch.where(multiple.isinf(), a, torch.fmod(a, multiple))
+    return torch.where(b.isinf() & a.isfinite(), a, torch.fmod(a, b))
 
 
 def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
