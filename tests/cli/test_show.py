@@ -1,3 +1,4 @@
+import io
 import sys
 
 import pytest
@@ -29,6 +30,13 @@ def test_an_op_of_the_catalogue(show):
     assert code == 0
     for part in ("straight-through", "dx = where(bit, dy, 0.0)", "128 bytes", "▁" * 32 + "█" * 33):
         assert part in text
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp932", r"Ball\xe9"), ("cp1252", "Ballé")])
+def test_it_prints_in_any_encoding(show, monkeypatch, encoding, name):
+    monkeypatch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding, write_through=True))
+    assert [show(*arguments)[0] for arguments in (["lower_bound"], [], ["--help"])] == [0, 0, 0]
+    assert name in stdout.buffer.getvalue().decode(encoding)
 
 
 def test_a_users_op_with_a_plot(show, tmp_path):

@@ -1,5 +1,6 @@
 """The report that every tool shares."""
 
+import io
 import json
 import math
 from html.parser import HTMLParser
@@ -80,6 +81,16 @@ def test_text_stays_text_on_a_page_that_needs_no_other_file(tmp_path):
     assert not page.tags & {"script", "link", "img", "iframe"}
     assert not page.attributes & {"src", "href"}
     assert sum(HOSTILE in text for text in page.texts) == 8
+
+
+@pytest.mark.parametrize(
+    ("encoding", "shown"), [("cp1252", "é\\u5c64"), ("cp932", "\\xe9層"), ("utf-8", "é層")]
+)
+def test_a_report_prints_in_any_encoding(monkeypatch, encoding, shown):
+    monkeypatch.setattr("sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), encoding))
+    print(Sample("error", text="é層"), flush=True)
+    assert stdout.buffer.getvalue().decode(encoding).count(shown) == 7
+    assert str(Sample("error")).isascii()
 
 
 def test_text_stays_text_in_the_terminal(monkeypatch):

@@ -1,6 +1,8 @@
 """The `gradsmith` command. Each subcommand is the function `command` of the module of its name."""
 
 import importlib
+import io
+import sys
 
 import typer
 
@@ -24,6 +26,8 @@ def _app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _app()(prog_name="gradsmith")
     except GradsmithError as error:

@@ -44,7 +44,7 @@ def command(
     curves = sample(definition_of(op, "`gradsmith show`"), {})
     if plot is not None:
         _save(curves, plot)
-    bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
+    bars = _PLAIN_BARS if console.options.ascii_only else _BARS
     console.print(terminal.text(curves.call, "bold"))
     for part in filter(None, (inspect.getdoc(op), curves.formulas, _sketches(curves, bars))):
         console.print(terminal.text(f"\n{part}"), soft_wrap=True)

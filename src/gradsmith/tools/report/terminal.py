@@ -1,6 +1,5 @@
 """A report in the terminal. Every string goes through `text`, so that none is read as markup."""
 
-import io
 import re
 import shutil
 from collections import Counter
@@ -18,6 +17,8 @@ _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 # One detach can leave hundreds of parameters without a gradient, and push everything else off the screen.
 _MOST_ALIKE = 10
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# A line under the header, in ASCII, which every console and log file can hold.
+_RULED_HEAD = rich.box.Box(str(rich.box.SIMPLE_HEAD).replace("\u2500", "-"), ascii=True)
 
 
 def text(words: str, style: str = "") -> Text:
@@ -62,7 +63,7 @@ class _Fitted(Table):
 
 
 def grid(table: Table) -> rich.table.Table:
-    result = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    result = rich.table.Table(box=_RULED_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for index, name in enumerate(table.columns):
         result.add_column(
             text(name), justify="left" if index < table.text_columns else "right", overflow="fold"
@@ -73,8 +74,10 @@ def grid(table: Table) -> rich.table.Table:
 
 
 def plain(content: RenderableType) -> str:
-    """The content as a string, without colour and at the terminal's width."""
-    written = io.StringIO()
+    """The content as a string that `print` accepts: no colour, and the terminal's width and encoding."""
     width = shutil.get_terminal_size((100, 24)).columns
-    Console(file=written, width=width, color_system=None, force_jupyter=False).print(content)
-    return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
+    console = Console(width=width, color_system=None, force_jupyter=False, legacy_windows=False)
+    with console.capture() as captured:
+        console.print(content)
+    written = captured.get().encode(console.encoding, "backslashreplace").decode(console.encoding)
+    return "\n".join(line.rstrip() for line in written.splitlines())
