@@ -55,7 +55,7 @@ def _as_op(subject: Any) -> Op[...]:
 
 
 def _check_free(path: Path, force: bool) -> None:
-    if not force and os.path.lexists(path):
+    if not force and os.path.lexists(path) and not files.is_stream(path):
         raise GradsmithError(
             f"`{path}` already exists.\nName another file, or pass `--force` to overwrite it."
         )

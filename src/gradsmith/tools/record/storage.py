@@ -44,15 +44,12 @@ class Recording:
         metadata = {"format": FORMAT, "version": str(VERSION), "manifest": manifest}
         _check_header(metadata, _keys(content), content)
         with files.replacing(files.as_path(path, "`save`")) as temporary:
-            mode = temporary.stat().st_mode
             try:
                 safetensors.numpy.save_file(
                     {key: content.read(key) for key in _keys(content)}, temporary, metadata
                 )
             except safetensors.SafetensorError as error:
                 raise OSError(str(error)) from error
-            # safetensors may write through a private file of its own, which only its owner can read.
-            temporary.chmod(mode)
 
     def __repr__(self) -> str:
         content = self._content
