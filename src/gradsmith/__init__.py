@@ -1,7 +1,10 @@
 """Write a differentiable operator once, and run it as a native op and layer in your framework."""
 
+import difflib as _difflib
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+from importlib.util import find_spec as _find_spec
 
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
@@ -38,6 +41,7 @@ from gradsmith.language.maths import (
     uniform,
     where,
 )
+from gradsmith.language.spellings import spelling_of as _spelling_of
 from gradsmith.language.state import Buffer, Param
 from gradsmith.runtime.op import op
 
@@ -113,4 +117,26 @@ else:
             return getattr(_importlib.import_module(f"gradsmith.tools.{name}"), name)
         if name in _FRAMEWORKS:
             return _importlib.import_module(f"gradsmith.{name}")
-        raise AttributeError(f"module 'gradsmith' has no attribute '{name}'")
+        raise AttributeError(f"module 'gradsmith' has no attribute '{name}'{_advice(name)}")
+
+    def __dir__():
+        # `help` reads every name, which for a framework that is not installed would raise.
+        installed = [name for name in _FRAMEWORKS if _sys.modules.get(name) or _find_spec(name)]
+        return sorted({*__all__, *installed, *(name for name in globals() if name.startswith("__"))})
+
+
+def _advice(name: str) -> str:
+    if name.startswith("_"):
+        return ""
+    if spelling := _spelling_of(name):
+        return f".\nIn an op, write `{spelling}`."
+    if name in ops.__all__:
+        return f".\nThat op is in the catalogue: write `gs.ops.{name}`."
+    if name == "Layer":
+        return f".\nName its framework: {', '.join(f'`gs.{one}.Layer`' for one in _FRAMEWORKS)}."
+    if name in ("jax", "numpy", "tensorflow"):
+        return ".\nCall an op with that framework's tensors as they are. For a layer, use `gs.keras.Layer`."
+    close = _difflib.get_close_matches(name, __all__, n=1, cutoff=0.8)
+    return (
+        f".\nDid you mean `gs.{close[0]}`?" if close else ".\n`dir(gs)` and `dir(gs.ops)` list what there is."
+    )

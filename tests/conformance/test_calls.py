@@ -105,3 +105,15 @@ def test_a_number_that_rounds_to_zero_warns_once(backend):
     assert "`bound`" in str(warning.message)
     assert "float16" in str(warning.message)
     assert warning.filename == __file__
+
+
+@pytest.mark.needs("eager")
+@pytest.mark.parametrize("dtype_name", ["float64", "int64"])
+def test_an_array_as_an_options_default_is_read_at_each_call(backend, dtype_name):
+    default = np.array(2, dtype_name)
+    op = gs.op(lambda x, *, gain=default: x * gain)
+    for gain in (2, 2, 3):
+        default[()] = gain
+        y, (dx,) = backend.run(op, f32([1, 2]))
+        assert_equal(y, [gain, 2 * gain])
+        assert_equal(dx, [gain, gain])

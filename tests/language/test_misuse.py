@@ -55,6 +55,12 @@ MISUSES = {
     "a count as levels": (lambda x: gs.nearest(x, 16), "`int` as its levels", "a list"),
     "tensor as levels": (lambda x: gs.nearest(x, TENSOR), "`Tensor` as a level", "NumPy vector"),
     "traced level": (lambda x: gs.nearest(x, [0, x]), "not known until the op runs", "x / scale"),
+    "dict": (lambda x: {2.0: 5}.get(x, 7), "in a dict", "gs.where"),
+    "set": (lambda x: x in {1.0, 2.0}, "a set", "gs.where"),
+    "int in &": (lambda x: (x > 0) & -2, "the int -2", "`not flag`"),
+    "int in |": (lambda x: 2 | (x > 0), "the int 2", "`n != 0`"),
+    "NumPy int in &": (lambda x: np.int64(-1) & (x > 0), "the int -1", "`not flag`"),
+    "inverted bool in where": (lambda x: gs.where(-1, x, 0), "condition of `gs.where`", "`not flag`"),
     "per-element option": (
         lambda x: gs.ops.leaky_relu(x, slope=x),
         "differs per element",
@@ -96,6 +102,39 @@ def test_misuse_in_a_rule_is_found_at_the_first_call():
 def test_a_branch_on_a_float_option():
     with pytest.raises(gs.GradsmithError, match="A float option is not known until the op runs"):
         gs.op(lambda x, *, gain=1.0: x if gain > 0 else -x)(ARRAY)
+
+
+def test_a_float_option_as_a_key():
+    with pytest.raises(gs.GradsmithError, match=r"in a dict.*\n.*float options are not known"):
+        gs.op(lambda x, *, s=2.0: x * {2.0: 5}.get(s, 7))(ARRAY)
+    assert gs.op(lambda x, *, s=2: x * {2: 5}.get(s, 7))(1.0) == 5
+
+
+@pytest.mark.filterwarnings("ignore:Bitwise inversion")
+@pytest.mark.parametrize("signed", [False, True, np.True_])
+@pytest.mark.parametrize(
+    "op",
+    [
+        gs.op(lambda x, *, signed: gs.where((x < 0) & ~signed, 0, x)),
+        gs.op(lambda x, *, signed: gs.where(~signed, 0, x)),
+        gs.op(lambda x, *, signed: abs(x) if ~signed else x),
+        gs.op(lambda x, *, signed: x * ~signed),
+        gs.op(lambda x, *, signed: x).with_grad(lambda dy, x, *, signed: dy * ~signed),
+    ],
+)
+def test_an_inverted_bool_option(op, signed):
+    with pytest.raises(gs.GradsmithError, match=r"applies `~` to the bool option.*\nWrite `not signed`"):
+        op(ARRAY, signed=signed)
+
+
+def test_what_may_be_inverted_or_combined():
+    @gs.op
+    def mine(x, *, signed, bits=1):
+        signed = (x > 1) | signed
+        return gs.where(~signed & bits & (not bits - 1) | 0, 0, x) + gs.where(bits + 2, ~bits, 0)
+
+    assert mine(np.array([1, 2]), signed=False).tolist() == [-2, 0]
+    assert mine(np.array([1, 2]), signed=True).tolist() == [-1, 0]
 
 
 def test_maths_outside_an_op():
@@ -143,7 +182,7 @@ def test_a_rule_with_the_wrong_number_of_gradients(rule, count):
 def test_a_second_grad():
     mine = gs.op(lambda x: x)
     mine.grad(lambda dy, x: 2 * dy)
-    with pytest.raises(gs.GradsmithError, match=r"(?s)already has a rule.*with_grad"):
+    with pytest.raises(gs.GradsmithError, match=r"(?s)already has a rule.*run the cell.*with_grad"):
         mine.grad(lambda dy, x: 3 * dy)
     assert mine.vjp(1.0, 5.0) == (2,)
 
@@ -152,7 +191,7 @@ def test_a_second_grad():
 def test_grad_after_first_use(nested):
     mine = gs.op(lambda x: x)
     (gs.op(lambda x: mine(x)) if nested else mine)(ARRAY)
-    with pytest.raises(gs.GradsmithError, match=r"(?s)already been used.*with_grad"):
+    with pytest.raises(gs.GradsmithError, match=r"(?s)already been used.*run the cell.*with_grad"):
         mine.grad(lambda dy, x: dy)
 
 

@@ -3,6 +3,9 @@
 import copy
 import inspect
 import pickle
+import re
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -55,6 +58,24 @@ def test_an_annotation_that_only_mentions_float_is_not_one():
         return sum(x for _ in range(bits)) if kind == "float" else gs.floor(x)
 
     assert gs.op(cast)(1.5) == 3
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="an earlier Python evaluates annotations at once")
+def test_annotations_may_name_what_only_a_type_checker_imports():
+    Gain = float
+
+    def scale(x: Absent, *, gain: Gain = 1, shift: Absent | float = 0, bits: Absent = 1) -> Absent:  # noqa: F821
+        return sum(x for _ in range(bits)) * gain + shift
+
+    op = gs.op(scale)
+
+    @op.grad
+    def _(dy: Absent, x: Absent, *, gain, shift, bits) -> Absent:  # noqa: F821
+        return dy * gain
+
+    assert (op(2.0, gain=3, shift=1, bits=2), op.vjp(1.0, 2.0, gain=3)) == (13, (3,))
+    assert "gain: float = 1, shift: float = 0, bits: Literal[1] = 1" in gs.emit(op, "gradsmith")
+    assert gs.check(op, np.ones(3)).ok
 
 
 def test_a_float_option_works_in_arithmetic_and_as_a_nested_option():
@@ -117,6 +138,30 @@ def test_the_catalogue_pickles_by_its_public_name():
 def test_a_local_op_cannot_be_pickled():
     with pytest.raises(gs.GradsmithError, match=r"cannot be pickled.*\n.*top level"):
         pickle.dumps(gs.op(lambda x: x))
+
+
+def test_dir_lists_the_public_names_that_can_be_read():
+    public = {name for name in dir(gs) if not name.startswith("_")}
+    installed = {name for name in ("keras", "mindspore", "mxnet", "torch") if find_spec(name)}
+    assert public == {*gs.__all__, *installed}
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("relu", "`gs.maximum(x, 0)`"),
+        ("abs", "`abs(x)`"),
+        ("pow", "`x ** y`"),
+        ("mish", "`gs.ops.mish`"),
+        ("Layer", "`gs.torch.Layer`"),
+        ("jax", "tensors as they are"),
+        ("sigmod", "`gs.sigmoid`"),
+        ("convolve", "`dir(gs)`"),
+    ],
+)
+def test_a_missing_name_says_what_to_write(name, advice):
+    with pytest.raises(AttributeError, match=rf"no attribute '{name}'.\n.*{re.escape(advice)}"):
+        getattr(gs, name)
 
 
 def test_config_needs_a_bool():

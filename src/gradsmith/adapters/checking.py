@@ -13,6 +13,7 @@ import numpy as np
 from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo, refill
 from gradsmith.errors import GradsmithError
+from gradsmith.language.introspection import read_signature
 
 Function = Callable[..., Any]
 # The id of a layer's parameter or buffer -> the tensor that takes its place.
@@ -120,7 +121,7 @@ def instance_of(subject: Any) -> Any:
 
 def without(function: Function, leading: int, names: Iterable[str] = ()) -> inspect.Signature:
     """The signature of `function` less its first parameters, such as `ctx`, and less `names`."""
-    signature = inspect.signature(function)
+    signature = read_signature(function)
     parameters = [
         parameter
         for place, parameter in enumerate(signature.parameters.values())

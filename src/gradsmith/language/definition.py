@@ -31,7 +31,10 @@ class Definition:
         DEFINITIONS[self.key] = self
 
     def attach(self, rule: Function) -> None:
-        fix = f"Use `{self.name}.with_grad(rule)` to get a copy with another rule."
+        fix = (
+            f"In a notebook, run the cell that defines `{self.name}` again too, before this one. Otherwise "
+            f"use `{self.name}.with_grad(rule)` to get a copy with another rule."
+        )
         if self.rule is not None:
             raise GradsmithError(f"`{self.name}` already has a rule, so a second `.grad` is refused.\n{fix}")
         if self._formulas:
@@ -59,6 +62,6 @@ class Definition:
             return program, args + scalars
         inputs, scalars, fixed = self.signature.bind(args, kwargs)
         program = self.program(fixed)
-        if by_default:
+        if by_default and not self.signature.has_array_default:
             self._by_default = program, scalars
         return program, inputs + scalars

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.errors import GradsmithError
+from gradsmith.language.introspection import read_signature
 from gradsmith.language.kinds import framework_of
 from gradsmith.language.value import TracedValue, as_float
 
@@ -42,6 +43,8 @@ class Signature:
         self.float_options = frozenset(
             p.name for p in parameters if p.kind is p.KEYWORD_ONLY and _is_float(p)
         )
+        # The number in such an array is read at each call, since it may have been changed in place.
+        self.has_array_default = any(isinstance(self.defaults[name], np.ndarray) for name in self.options)
         if not self.inputs:
             raise GradsmithError(f"`{name}` has no input.\nGive it at least one positional parameter.")
 
@@ -120,19 +123,19 @@ class Signature:
             places.get(name, place) == place for place, name in enumerate(positional) if place or name != "dy"
         )
         try:
-            inspect.signature(rule).bind(None, *self.inputs, **dict.fromkeys(self.options))
+            read_signature(rule).bind(None, *self.inputs, **dict.fromkeys(self.options))
         except TypeError:
             fits = False
         if not fits:
             raise GradsmithError(
-                f"The rule of `{self.name}` has the wrong signature, `{inspect.signature(rule)}`. A rule "
+                f"The rule of `{self.name}` has the wrong signature, `{read_signature(rule)}`. A rule "
                 f"takes the upstream gradient, then the op's own parameters.\n{expected}"
             )
 
 
 def _parameters(function: Callable[..., Any], complaint: str) -> list[inspect.Parameter]:
     try:
-        return list(inspect.signature(function).parameters.values())
+        return list(read_signature(function).parameters.values())
     except (TypeError, ValueError):
         raise GradsmithError(f"{complaint}.\nDefine one with `def`, and decorate it.") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 from gradsmith.compiler.formula import Formula, Rule
 from gradsmith.compiler.graph import Node, leaf
 from gradsmith.errors import GradsmithError
+from gradsmith.language.introspection import inverted_parameters
 from gradsmith.language.scope import CURRENT, Misuse, Scope
 from gradsmith.language.signature import Fixed, Signature
 from gradsmith.language.value import TracedValue, float_node
@@ -49,6 +50,12 @@ def _trace_rule(function: Function, rule: Function, signature: Signature, fixed:
 
 
 def _run(function: Function, inputs: Sequence[Node], signature: Signature, options: dict[str, Any]) -> Any:
+    flags = {name for name, value in options.items() if isinstance(value, bool)}
+    if flags and (inverted := sorted(flags & inverted_parameters(function))):
+        raise Misuse(
+            f"applies `~` to the bool option `{inverted[0]}`, which gives -2 or -1, and both count as true",
+            f"Write `not {inverted[0]}`.",
+        )
     try:
         return function(*map(TracedValue, inputs), **options)
     except TypeError as error:

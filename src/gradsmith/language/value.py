@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +12,7 @@ from gradsmith.compiler.graph import Node, apply, const, where
 from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.language.kinds import framework_of
 from gradsmith.language.scope import Misuse, current
+from gradsmith.language.spellings import spelling_of
 
 _OPERATOR_UFUNCS = {
     "add": "add",
@@ -30,24 +31,6 @@ _OPERATOR_UFUNCS = {
     "greater_equal": "ge",
     "bitwise_and": "and",
     "bitwise_or": "or",
-}
-_FUNCTIONS = {name for name in PRIMITIVES if name not in _OPERATOR_UFUNCS.values()} - {"pow", "fmod", "neg"}
-_SPELLINGS = {
-    **{name: f"gs.{name}" for name in _FUNCTIONS},
-    "abs": "abs(x)",
-    "absolute": "abs(x)",
-    "pow": "x ** y",
-    "square": "x * x",
-    "relu": "gs.maximum(x, 0)",
-    "clamp": "gs.clip",
-    "detach": "gs.stop_gradient",
-    "arctan": "gs.atan",
-    "rint": "gs.round",
-    "float": "gs.where(condition, 1, 0)",
-    "masked_fill": "gs.where",
-    "rand_like": "gs.uniform()",
-    "randn_like": "gs.normal()",
-    "frexp": "gs.exponent",
 }
 _ELEMENTWISE = (
     "An op sees one element at a time, with no shape or dtype. Index or reduce outside the op, and pass the "
@@ -89,7 +72,13 @@ class TracedValue:
     __and__, __rand__ = _operator("and"), _reflected("and")
     __or__, __ror__ = _operator("or"), _reflected("or")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __hash__ = object.__hash__
+
+    def __hash__(self) -> NoReturn:
+        raise Misuse(
+            "looks a traced value up in a dict, a set or a cache, where it would match no number",
+            "Inputs and float options are not known until the op runs. Choose with `gs.where(s == 2, a, b)`, "
+            "or look up an option that is a bool, int, str or None.",
+        )
 
     def __eq__(self, other: object) -> Any:
         # `if clip == "auto"` has an answer even when `clip` is a run-time scalar.
@@ -175,7 +164,7 @@ class TracedValue:
 
 
 def _instead_of(name: str) -> str:
-    spelling = _SPELLINGS.get(name.removeprefix("special_").rstrip("_"))
+    spelling = spelling_of(name)
     if spelling is not None:
         return f"An op has to run in every framework, so write `{spelling}`."
     return f"Use operators and gradsmith's own functions: a reduction is not among them. {_ELEMENTWISE}"
@@ -230,8 +219,20 @@ def _condition_node(value: object) -> Node:
     return node if node.is_condition else apply("ne", node, 0)
 
 
+def _refuse_inverted_bool(primitive: str, arguments: Sequence[object]) -> None:
+    """`~True` is -2 and `~False` is -1, and both would count as true."""
+    fix = "For a bool, write `not flag`: `~flag` is -2 or -1. For an int, write `n != 0`."
+    for place, value in enumerate(arguments):
+        if isinstance(value, numbers.Integral):
+            if primitive in ("and", "or") and value not in (0, 1):
+                raise Misuse(f"uses the int {value} in `&` or `|`", fix)
+            if primitive == "where" and place == 0 and value in (-2, -1):
+                raise Misuse(f"uses the int {value} as the condition of `gs.where`", fix)
+
+
 def compute(primitive: str, *arguments: object) -> TracedValue:
     current().grow(1)
+    _refuse_inverted_bool(primitive, arguments)
     conditions = PRIMITIVES[primitive].conditions
     nodes = [*map(_condition_node, arguments[:conditions]), *map(float_node, arguments[conditions:])]
     return TracedValue(apply(primitive, *nodes))

@@ -18,6 +18,7 @@ from gradsmith.compiler.formula import Formula
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
+from gradsmith.language.introspection import read_signature
 from gradsmith.language.signature import REQUIRED
 
 # Stands for every value of a run-time scalar.
@@ -39,7 +40,7 @@ class Variant(NamedTuple):
 
 def variants(definition: Definition) -> list[Variant]:
     """The defaults come first. A combination that the op itself refuses is left out."""
-    parameters = inspect.signature(definition.function).parameters
+    parameters = read_signature(definition.function).parameters
     choices = {name: _choices(definition, parameters[name]) for name in definition.signature.options}
     if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
         raise _needs_wrapping(

@@ -15,6 +15,7 @@ from gradsmith.adapters import Checker
 from gradsmith.adapters.checking import Job, Opened, Seen
 from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo
+from gradsmith.language.introspection import read_signature
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check.runs import Dy, Failure, NoTensor, Probe, ProbeRun, rounded, same, weights
 from gradsmith.tools.model import nested
@@ -145,7 +146,7 @@ class Subject:
 
 def signature_of(opened: Opened) -> inspect.Signature:
     try:
-        return opened.signature or inspect.signature(opened.forward)
+        return opened.signature or read_signature(opened.forward)
     except (TypeError, ValueError):  # a built-in
         return inspect.signature(lambda *args, **kwargs: None)
 

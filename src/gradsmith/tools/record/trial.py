@@ -6,7 +6,6 @@ both kinds of argument and of the weights.
 """
 
 import copy
-import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -16,6 +15,7 @@ import numpy as np
 
 from gradsmith.adapters.models import Array, Roots
 from gradsmith.adapters.undo import Undo
+from gradsmith.language.introspection import read_signature
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import label
@@ -263,7 +263,7 @@ def _paired(recorded: Mapping[str, Stored], given: Mapping[str, Any], what: str)
 def _fitted(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Keywords that the module does not know go by position."""
     try:
-        inspect.signature(forward).bind(*args, **kwargs)
+        read_signature(forward).bind(*args, **kwargs)
     except TypeError:
         return (*args, *kwargs.values()), {}
     except ValueError:
