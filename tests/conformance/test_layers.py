@@ -45,6 +45,26 @@ def test_a_learnable_scalar(backend):
     assert_equal(parameters["weight"].reshape(-1), [-4])
 
 
+def test_an_existing_parameter_is_shared(backend, tmp_path):
+    first, x = backend.layer(gs.ops.prelu, weight=gs.Param(0.25)), f32([-1, 2, -3])
+    first.step(x)
+    second = backend.layer(gs.ops.prelu, weight=first.layer.weight)
+    assert second.layer.weight is first.layer.weight
+    y, _, parameters = second.step(2 * x)
+    assert_equal(y, [-0.5, 4, -1.5])
+    assert_equal(parameters["weight"].reshape(-1), [-8])
+    assert_equal(second.checkpoint(tmp_path)["weight"].reshape(-1), [0.25])
+
+
+@pytest.mark.needs("eager")
+def test_an_existing_vector_is_shared_by_assigning_it(backend):
+    first, second = (backend.layer(gs.ops.prelu, weight=gs.Param([n, 2], axis=0)) for n in (3, 4))
+    with pytest.raises(gs.GradsmithError, match=r"has no axis.\n.*`layer.weight = parameter`"):
+        backend.layer(gs.ops.prelu, weight=first.layer.weight)
+    second.layer.weight = first.layer.weight
+    assert_equal(second.step(f32([[-1], [-1]])).value, [[-3], [-2]])
+
+
 @pytest.mark.parametrize(("clip", "expected"), [(0.5, [0, 0, 1]), (None, [1, 1, 1])])
 def test_changing_an_option_after_the_graph_is_built_works_or_raises(backend, clip, expected):
     model, x = backend.layer(gs.ops.sign_ste, clip=1.0), f32([2, 0.75, 0.25])

@@ -19,12 +19,17 @@ class Bindings(NamedTuple):
     """A layer's attributes, each under the name of the op's own parameter."""
 
     state: dict[str, State]  # for the framework to make tensors of
-    plain: dict[str, Any]  # numbers bound to inputs, and every other option
+    plain: dict[str, Any]  # numbers and existing parameters bound to inputs, and every other option
     axes: dict[str, int | None]  # for each bound input
 
 
-def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str], bool]) -> Bindings:
-    """Checks the arguments of a layer's constructor. `is_taken` tells the attributes of the base class."""
+def bindings(
+    op: object, arguments: Mapping[str, Any], is_taken: Callable[[str], bool], parameter: type[Any]
+) -> Bindings:
+    """Checks the arguments of a layer's constructor.
+
+    `is_taken` tells the attributes of the base class, and `parameter` is the framework's class of parameters.
+    """
     signature = definition_of(op, "A layer").signature
     signature.check_known(arguments)
     if MODE in arguments and MODE in signature.options:
@@ -40,11 +45,14 @@ def bindings(op: object, arguments: Mapping[str, Any], is_taken: Callable[[str],
             raise GradsmithError(f"{subject} would hide the layer's own `{name}`.\nRename it in the op.")
         if name in signature.inputs:
             result.axes[name] = value._axis if isinstance(value, State) else None
-            if not isinstance(value, State | numbers.Real):
+            if not isinstance(value, (State, numbers.Real, parameter)):
                 raise GradsmithError(
                     f"Input {subject} is bound to a `{type(value).__name__}`.\n"
-                    f"Bind a number, a `gs.Param` to learn it, or a `gs.Buffer` to keep it fixed."
+                    f"Bind a number, a `gs.Param` to learn it, a `gs.Buffer` to keep it fixed, or an "
+                    f"existing `{parameter.__name__}` to share it."
                 )
+            if isinstance(value, parameter) and len(sizes := list(value.shape or ())) == 1 and sizes[0] > 1:
+                raise _no_axis(subject, name, sizes[0])
         elif value is REQUIRED:
             raise GradsmithError(f"Option {subject} has no default.\nPass `{name}=` to the layer.")
         elif isinstance(value, Param):
@@ -115,13 +123,18 @@ def aligned_shape(
     if shape[0] == 1:
         return (1,) if data else ()
     if axis is None:
-        raise GradsmithError(
-            f"{subject} is a vector of {shape[0]} elements, and has no axis.\n"
-            f"Make the layer with `{name}=gs.Param(..., axis=...)`, or `gs.Buffer`, to say where it lines up."
-        )
+        raise _no_axis(subject, name, shape[0])
     if not -len(data) <= axis < len(data) or data[axis] != shape[0]:
         raise GradsmithError(
             f"{subject} has {shape[0]} elements for axis {axis}, and the data has shape {tuple(data)}.\n"
             f"Give it the size and axis of the data's channels."
         )
     return (shape[0], *[1] * (len(data) - 1 - axis % len(data)))
+
+
+def _no_axis(subject: str, name: str, size: int) -> GradsmithError:
+    return GradsmithError(
+        f"{subject} is a vector of {size} elements, and has no axis.\n"
+        f"Make the layer with `{name}=gs.Param(0, shape={size}, axis=...)`, or `gs.Buffer`, to say where it "
+        f"lines up. To share an existing vector, then assign it: `layer.{name} = parameter`."
+    )

@@ -1,6 +1,5 @@
 """`gs.keras.Layer`. It hands the backend's own tensors to the op, which takes it from there."""
 
-import inspect
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.keras import saving
+from gradsmith.language.introspection import read_signature
 from gradsmith.language.state import Buffer, Param, State
 from gradsmith.runtime import layers
 from gradsmith.runtime.dispatch import entry_of
@@ -47,13 +47,14 @@ class Layer(keras.Layer):  # type: ignore[misc]
         # The other backends have a global generator.
         self._seeds = keras.random.SeedGenerator() if keras.backend.backend() == "jax" else None
         state, plain, axes = layers.bindings(
-            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name)
+            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name), keras.Variable
         )
         for name, value in plain.items():
             setattr(self, name, value)
         for name, description in state.items():
             setattr(self, name, self._variable(name, description))
-        self._descriptions, self._axes = state, axes
+        shared = {name: _described(one) for name, one in plain.items() if isinstance(one, keras.Variable)}
+        self._descriptions, self._axes = {**state, **shared}, axes
         self._arguments: frozenset[str] = frozenset({*plain, *state})
 
     def _variable(self, name: str, state: State) -> Any:
@@ -205,6 +206,12 @@ class Layer(keras.Layer):  # type: ignore[misc]
         return {**bound, **{str(index): variable for index, variable in enumerate(others)}}
 
 
+def _described(variable: Any) -> State:
+    """A variable that was made elsewhere, for the config. A file cannot say that two layers share one."""
+    value = keras.ops.convert_to_numpy(variable)
+    return (Param if variable.trainable else Buffer)(value, dtype=variable.dtype)
+
+
 def as_operand(value: Any) -> Any:
     return keras.ops.convert_to_tensor(value.value) if isinstance(value, keras.Variable) else value
 
@@ -232,7 +239,7 @@ def _widest(shapes: Sequence[Sequence[Any]]) -> list[Any] | None:
 
 def _takes_op(kind: type) -> bool:
     """False for a subclass whose constructor chooses the op itself."""
-    _, *parameters = inspect.signature(kind.__init__).parameters.values()  # type: ignore[misc]
+    _, *parameters = read_signature(kind.__init__).parameters.values()  # type: ignore[misc]
     return any(first.name == "op" or first.kind is first.VAR_POSITIONAL for first in parameters[:1])
 
 

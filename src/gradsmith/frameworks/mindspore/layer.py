@@ -29,9 +29,13 @@ class Layer(nn.Cell):  # type: ignore[misc]
         self._axes: dict[str, int | None] = {}
         self._link()
         state, plain, self._axes = layers.bindings(
-            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name)
+            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name), Parameter
         )
-        self.__dict__.update(plain)
+        for name, value in plain.items():
+            if isinstance(value, Parameter):
+                setattr(self, name, value)
+            else:
+                self.__dict__[name] = value
         for name, description in state.items():
             parameter = Parameter(_tensor(description), name, requires_grad=isinstance(description, Param))
             # `ms.save_checkpoint` saves a Cell's Parameters, and leaves out its buffers.

@@ -35,9 +35,11 @@ class Layer(HybridBlock):  # type: ignore[misc]
         self._axes: dict[str, int | None] = {}
         self._unsaved: list[str] = []
         state, plain, self._axes = layers.bindings(
-            op, arguments, lambda name: name == "op" or name in vars(self) or hasattr(Layer, name)
+            op, arguments, lambda name: name == "op" or name in vars(self) or hasattr(Layer, name), Parameter
         )
         for name, value in plain.items():
+            if isinstance(value, Parameter):
+                self._adopt(name, value)
             setattr(self, name, value)
         for name, description in state.items():
             setattr(self, name, self._parameter(name, description))

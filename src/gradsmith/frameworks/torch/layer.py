@@ -31,7 +31,7 @@ class Layer(nn.Module):
         self._axes: dict[str, int | None] = {}
         self._initial: dict[str, Tensor] = {}
         state, plain, self._axes = layers.bindings(
-            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name)
+            op, arguments, lambda name: name in vars(self) or hasattr(Layer, name), nn.Parameter
         )
         for name, value in plain.items():
             setattr(self, name, value)
