@@ -96,6 +96,26 @@ def _(dy, x):
     return dy * (noisy_rule(x) + 10 * gs.floor(1000 * gs.uniform()))
 
 
+def underscored(name):
+    """An op whose names a class would change, or a rule would replace."""
+
+    def function(_, __y, *, __x=2.0):
+        return _ * __y * __x
+
+    function.__name__ = name
+    return gs.op(function).with_grad(lambda dy, _, __y, *, __x: (5 * dy * __x, None))
+
+
+def assert_underscores_work(emitting, name):
+    op, x, options = underscored(name), f32([1, 2]), {"__x": 3.0}
+    y, (dx, _) = emitting.run(op, x, x, **options)
+    assert_equal(y, [3, 12])
+    assert_equal(dx, [15, 15])
+    module = emitted(op, emitting.target)
+    for kind in set(getattr(module, "__all__", ())) - {name}:
+        assert_equal(emitting.backend.run(getattr(module, kind)(**options), x, x).value, [3, 12])
+
+
 class InEveryMode:
     """Needs the fixture `emitting`."""
 
@@ -106,6 +126,10 @@ class InEveryMode:
         assert_equal(dx, [0, 1, 1, 1, 1, 0])
         assert_equal(emitting.run(gs.ops.sign_ste, x, clip=0.5).gradients[0], [0, 0, 1, 1, 0, 0])
         assert_equal(emitting.run(gs.ops.sign_ste, x, clip=None).gradients[0], [1] * 6)
+
+    @pytest.mark.parametrize("name", ["_", "__f"])
+    def test_names_with_underscores(self, emitting, name):
+        assert_underscores_work(emitting, name)
 
     def test_lower_bound_reads_the_sign_of_dy(self, emitting):
         for dy, expected in (([0, 2, 15], [0, 2, 0]), ([-1, -1, -1], [-1, -1, -1])):

@@ -87,7 +87,9 @@ def test_an_op_may_have_the_name_of_a_helper(name, target):
 
 
 @pytest.mark.parametrize("target", IN_PROCESS)
-@pytest.mark.parametrize("name", ["number", "float", "zip", "partial", "t", "value", "Tensor"])
+@pytest.mark.parametrize(
+    "name", ["number", "float", "zip", "partial", "t", "value", "Tensor", "_", "__", "__f"]
+)
 def test_names_hide_nothing(name, target):
     def function(number, t, dy=2, *, run=0.5, shapes=1.0):
         return gs.where(gs.isfinite(number), number * t * (number * t) + dy * run * shapes, -math.inf)

@@ -69,7 +69,7 @@ class Draft:
 
     def private(self, wish: str) -> str:
         """A new global name. It starts with an underscore, which those from `names` never do."""
-        name = stem = f"_{wish.strip('_')}"
+        name = stem = f"_{wish.strip('_') or 'op'}"
         serial = 1
         while name in self._taken or name in self._globals:
             serial += 1
@@ -115,6 +115,7 @@ class Draft:
         annotations: Mapping[str, str] | None = None,
     ) -> str:
         self.refuse_parameters({*extra, "ValueError"})
+        self.refuse_name({"__all__"})
         options = [self._parameter(name, (annotations or {}).get(name)) for name in self.signature.options]
         options += [f"{name}=None" for name in extra]
         parameters = [*map(self._parameter, self.signature.inputs), *(["*", *options] if options else [])]
@@ -158,13 +159,27 @@ class Draft:
         parameters = ", ".join(inputs[name] + self._parameter(name).removeprefix(name) for name in inputs)
         if follows_mode and style.mode_parameter:
             parameters += f", {style.mode_parameter}"
+        kind = self._class_name()
+        # Inside a class, Python renames every `__name`. So methods that use one are written outside it.
+        is_outside = any(name.startswith("__") and not name.endswith("__") for name in (self.name, *options))
+        if is_outside:
+            self.refuse_parameters({kind})
         methods = [
-            *self._attribute_methods(style, attributes),
+            *self._attribute_methods(style, attributes, f"super({kind}, self)" if is_outside else "super()"),
             block(f"def {style.method.format(parameters)}", [f"return {call}"]),
         ]
         summary = f"`{self.name}` as a layer." + (f" `{MODE}` follows its mode." if follows_mode else "")
-        body = [*docstring(summary), *(line for method in methods for line in ("", *method))]
-        return "\n".join(block(f"class {self._class_name()}({style.base})", body))
+        moved = [self._moved_out(method) for method in methods if is_outside]
+        members = [[assignment for _, assignment in moved]] if is_outside else methods
+        body = [*docstring(summary), *(line for member in members for line in ("", *member))]
+        parts = [*(function for function, _ in moved), block(f"class {kind}({style.base})", body)]
+        return "\n\n\n".join(map("\n".join, parts))
+
+    def _moved_out(self, method: list[str]) -> tuple[list[str], str]:
+        """The method as a private function, and the statement that puts it into the class."""
+        name, _, rest = method[0].removeprefix("def ").partition("(")
+        private = self.private(f"layer_{name.strip('_')}")
+        return [f"def {private}({rest}", *method[1:]], f"{name} = {private}"
 
     def refuse_parameters(self, needed: Collection[str]) -> None:
         self.refuse_name(needed, *self.signature.defaults)
@@ -221,13 +236,15 @@ class Draft:
             f"Give it a number as its default, or none."
         )
 
-    def _attribute_methods(self, style: LayerStyle, attributes: Mapping[str, str]) -> list[list[str]]:
+    def _attribute_methods(
+        self, style: LayerStyle, attributes: Mapping[str, str], base: str
+    ) -> list[list[str]]:
         if not attributes and not style.takes_kwargs:
             return []
         rest = [f"**{Names(attributes).fresh('kwargs')}"] * style.takes_kwargs
         parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *rest]
         assignments = [f"self.{attribute} = {name}" for name, attribute in attributes.items()]
-        body = [f"super().__init__({''.join(rest)})", *assignments]
+        body = [f"{base}.__init__({''.join(rest)})", *assignments]
         methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
         if style.is_frozen and attributes:
             message = (
@@ -238,14 +255,16 @@ class Draft:
                 [f'raise AttributeError(f"{message}")'],
             )
             methods.append(
-                block("def __setattr__(self, name, value)", [*refusal, "super().__setattr__(name, value)"])
+                block("def __setattr__(self, name, value)", [*refusal, f"{base}.__setattr__(name, value)"])
             )
         return methods
 
     def _class_name(self) -> str:
         name = "".join(part[:1].upper() + part[1:] for part in self.name.split("_"))
         if name == self.name or not name.isidentifier() or keyword.iskeyword(name):
-            name = f"{self.name}Layer"
+            # Keras names a layer after its class, and TensorFlow refuses a leading underscore there.
+            stem = self.name.lstrip("_")
+            name = f"{stem if stem.isidentifier() else f'Op{stem}'}Layer"
         self._exported.append(name)
         return name
 

@@ -32,7 +32,7 @@ def {0}(a, b):
 
 
 @{0}.grad
-def _(dy, a, b):
+def {0}_rule(dy, a, b):
     return dy, dy * gs.round(({0}(a, b) - a) / b)""",
 }
 # A longer expression gets a variable of its own.
@@ -57,6 +57,7 @@ class _DefinitionWriter:
         self._nested: dict[Formula, str] = {}
         self._pending: list[Formula] = []
         self._dy = Names({*draft.signature.defaults, draft.name}).fresh("dy")
+        self._rule_name = draft.private("rule") if draft.name == "_" else "_"
 
     def text(self) -> str:
         draft, signature = self._draft, self._draft.signature
@@ -115,7 +116,7 @@ class _DefinitionWriter:
 
     def _rule_of(self, name: str, inputs: Sequence[str], options: Sequence[str], body: list[str]) -> str:
         parameters = [self._dy, *inputs, *(["*", *options] if options else [])]
-        return "\n".join(block(f"def _({', '.join(parameters)})", body, f"{name}.grad"))
+        return "\n".join(block(f"def {self._rule_name}({', '.join(parameters)})", body, f"{name}.grad"))
 
     def _body(
         self, results: Sequence[Node | None], known: dict[Node, str], formula: Formula, draws: Sequence[Node]
