@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from gradsmith.kernels.cpu.maths import FUNCTIONS
+from gradsmith.kernels.cpu.maths.power import power_by_scalar
 from gradsmith.kernels.cpu.target import emit_object, undefined_symbols
 from tests.kernels.cpu.harness import AARCH64, AVX512, RUNNABLE, apply, assert_identical, build, jit
 
@@ -243,3 +244,28 @@ def test_other_processors_need_no_library(dtype, target):
 
     module, _ = build(everything, [dtype] * 2, target, 16)
     assert undefined_symbols(emit_object(module, target)) == set()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_by_a_scalar_is_the_same_power(dtype):
+    info = np.finfo(dtype)
+    sizes = [
+        0,
+        info.smallest_subnormal,
+        info.tiny,
+        1,
+        info.max,
+        np.inf,
+        np.nan,
+        *np.geomspace(1e-12, 1e12, 500),
+    ]
+    x = np.array([*sizes, *np.negative(sizes)], dtype)
+    by_scalar = jit(power_by_scalar, [dtype] * 2)
+    for exponent in (2, 1, 3, 0.5, -0.5, -1, -2, 0, 2.5, -3):
+        actual = by_scalar(x, np.full_like(x, exponent))
+        with np.errstate(all="ignore"):
+            expected = np.array([np.power(one, np.longdouble([exponent] * 2))[0] for one in x]).astype(dtype)
+        np.testing.assert_allclose(
+            actual, expected, 2 * info.eps, info.smallest_subnormal, err_msg=str(exponent)
+        )
+        assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()

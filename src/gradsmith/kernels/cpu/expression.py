@@ -1,13 +1,14 @@
 """A graph's primitives as vector instructions."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from llvmlite import ir
 
 from gradsmith.compiler.graph import Node, walk
 from gradsmith.kernels.cpu.code import Code
 from gradsmith.kernels.cpu.maths import FUNCTIONS
+from gradsmith.kernels.cpu.maths.power import power_by_scalar
 from gradsmith.kernels.cpu.vector import Vec
 
 INSTRUCTIONS: dict[str, Callable[..., Vec]] = {
@@ -49,14 +50,24 @@ def cost(outputs: Iterable[Node]) -> int:
 
 
 def emit(
-    code: Code, outputs: Iterable[Node], given: Mapping[Node, Callable[[], Vec]], element: ir.Type, lanes: int
+    code: Code,
+    outputs: Iterable[Node],
+    given: Mapping[Node, Callable[[], Vec]],
+    element: ir.Type,
+    lanes: int,
+    scalars: Collection[Node] = (),
 ) -> dict[Node, Vec]:
-    """A vector for each node that `outputs` need. Those in `given` are fetched at their first use."""
+    """A vector for each node that `outputs` need. Those in `given` are fetched at their first use.
+
+    `scalars` are the nodes that have one value for all elements, which is not known until the kernel runs.
+    """
     values: dict[Node, Vec] = {}
     any_float = code.vector(ir.Constant(ir.VectorType(element, lanes), ir.Undefined))
     for node in walk(outputs, lambda node: () if node in given else node.args):
         if node in given:
             values[node] = given[node]()
+        elif node.op == "pow" and node.args[1] in scalars:
+            values[node] = power_by_scalar(*(values[arg] for arg in node.args))
         elif node.op != "const":
             values[node] = INSTRUCTIONS[node.op](*(values[arg] for arg in node.args))
         elif node.is_condition:

@@ -76,7 +76,7 @@ class Loops:
         writers = [STREAMS[operand.kind](operand, span) for operand in operands[len(inputs) :]]
         with code.loop(start, stop, lanes) as index:
             given.update({node: partial(reader.read, index) for node, reader in readers.items()})
-            values = emit(code, graph.outputs, given, element, lanes)
+            values = emit(code, graph.outputs, given, element, lanes, set(fixed))
             for writer, node in zip(writers, graph.outputs, strict=True):
                 writer.write(index, values[node])
         code.finish()
