@@ -148,3 +148,9 @@ def test_recompute_refuses_an_op_only_while_it_draws_noise(reentrant):
     layer.set_train()
     with pytest.raises(gs.GradsmithError, match="`rrelu` draws noise inside `recompute`"):
         gradient(Tensor(f32([-1, 1]))).asnumpy()
+
+
+def test_the_portable_remainder_is_exact_past_the_size_that_mindspore_documents():
+    a, b = np.random.default_rng(0).standard_normal((2, 3 << 20), np.float32) * f32([[1000], [0.1]])
+    with gs.config(kernels=False):
+        assert np.array_equal(gs.op(lambda a, b: a % b)(Tensor(a), Tensor(b)).asnumpy(), a % b)

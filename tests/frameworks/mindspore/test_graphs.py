@@ -213,3 +213,21 @@ def test_a_backward_kernel_that_cannot_load_affects_only_its_own_op(compile):
     assert "could not be loaded" in square.explain(x)
     with only("kernels"):
         assert_equal(ms.grad(lambda x: gs.op(lambda x: x * 3)(x).sum())(x).asnumpy(), [3, 3])
+
+
+def test_forward_mode_inside_a_graph_warns_of_such_a_rule():
+    def clipped(x):
+        return gs.ops.clip_grad(x, limit=0.5)
+
+    def tangent(x):
+        return ms.jvp(clipped, x, x)[1]
+
+    class Net(nn.Cell):
+        def construct(self, x):
+            return tangent(x)
+
+    x = Tensor(f32([1, 2]))
+    with pytest.warns(UserWarning, match="`clip_grad`, whose rule is not linear"):
+        ms.jit(tangent)(x)
+    with graph_mode(), pytest.warns(UserWarning, match="A tangent through that op is wrong"):
+        Net()(x)

@@ -278,3 +278,30 @@ def test_bad_input_is_named(message):
     with pytest.raises(gs.GradsmithError, match=rf"{message}.*\n."):
         BAD_CALLS[message]()
     assert gs.ops.sign_ste(ONES).sum().asscalar() == 4
+
+
+@pytest.mark.parametrize("hybrid", [False, True])
+@pytest.mark.parametrize("source", ["parameter", "input"])
+def test_an_option_that_would_lose_a_gradient_warns(hybrid, source):
+    class Net(mx.gluon.HybridBlock):
+        def __init__(self, learned, stop):
+            super().__init__()
+            self.w, self.stop = self.params.get("w", shape=1, init="ones", differentiable=learned), stop
+
+        def hybrid_forward(self, F, x, given, w):
+            slope = 0.5 * (w if source == "parameter" else given)
+            return gs.ops.leaky_relu(x * w * given, slope=F.stop_gradient(slope) if self.stop else slope)
+
+    def run(learned, stop=False):
+        net, x, given = Net(learned, stop), mx.nd.ones(1) * -2, mx.nd.ones(1)
+        net.initialize()
+        net.hybridize(hybrid)
+        if learned:
+            given.attach_grad()
+        with mx.autograd.record():
+            assert net(x, given * 1).asscalar() == -1
+
+    run(learned=False)
+    run(learned=True, stop=True)
+    with pytest.warns(UserWarning, match="Option `slope` of `leaky_relu` is computed from something"):
+        run(learned=True)

@@ -174,3 +174,13 @@ def test_the_first_call_may_be_inside_a_tf_function(monkeypatch):
         return gs.ops.sign_ste(x)
 
     assert value(tf.constant(-2.0)) == -1
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_noise_that_is_drawn_again_for_the_gradient_warns(mode):
+    def step(function):
+        return gradients(MODES[mode](tf.recompute_grad(function)), tf.constant([-1.0, 2.0]))
+
+    step(lambda x: gs.ops.rrelu(x))
+    with pytest.warns(UserWarning, match="`tf.recompute_grad` runs the random op `rrelu` again"):
+        step(lambda x: gs.ops.rrelu(x, training=True))

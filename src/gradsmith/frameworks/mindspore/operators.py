@@ -19,7 +19,8 @@ Sizes = tuple[Any, ...]
 _sum = ops.ReduceSum(keep_dims=True, skip_mode=True)
 _axes_at_run_time = DynamicBroadcastGradientArgs()
 zeros_like = ops.ZerosLike()
-# `ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This one is exact.
+# `ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This one is exact on the CPU, at any
+# size. MindSpore's docs promise it only up to a million elements, and less accuracy on Ascend.
 fmod = ops.TruncateMod()
 
 

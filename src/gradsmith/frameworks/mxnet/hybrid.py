@@ -14,6 +14,7 @@ import numpy as np
 class Trace(NamedTuple):
     block: Any  # the one that will cache the graph
     dtypes: dict[str, Any]  # of its inputs and parameters, by the names of their Symbols
+    inputs: dict[str, Any]  # the arrays that it is first called with, by the same names
 
 
 def current() -> Trace | None:
@@ -23,11 +24,12 @@ def current() -> Trace | None:
     if frame is None:
         return None
     pairs = zip(frame.f_locals["flatten_inputs"], frame.f_locals["flatten_args"], strict=True)
-    dtypes = {symbol.name: given.dtype for symbol, given in pairs if isinstance(given, mx.nd.NDArray)}
+    inputs = {symbol.name: given for symbol, given in pairs if isinstance(given, mx.nd.NDArray)}
+    dtypes = {name: given.dtype for name, given in inputs.items()}
     block = frame.f_locals["self"]
     # After `cast`, a parameter's Symbol may still have the old dtype.
     dtypes.update({name: parameter.dtype for name, parameter in block.collect_params().items()})
-    return Trace(block, dtypes)
+    return Trace(block, dtypes, inputs)
 
 
 def dtype_of(symbol: Any) -> str | None:

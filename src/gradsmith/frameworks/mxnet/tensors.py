@@ -12,9 +12,10 @@ from mxnet.ndarray import NDArray
 from mxnet.symbol import Symbol
 
 from gradsmith.compiler.program import Program
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
 from gradsmith.frameworks.mxnet import hybrid
 from gradsmith.frameworks.mxnet.form import Axis, Form
+from gradsmith.frameworks.mxnet.options import loses_gradient
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.definition import Definition
 from gradsmith.runtime import operands
@@ -97,6 +98,12 @@ def _check_tensor(program: Program, position: int, tensor: Any) -> None:
         )
     if position >= program.arity and isinstance(tensor, NDArray) and tensor.grad is not None:
         raise operands.option_needs_gradient(program, position)
+    if position >= program.arity and loses_gradient(classic(tensor)):
+        warn(
+            f"{operands.describe(program, position)} is computed from something that may be learned, and "
+            f"options pass no gradient back.\nMake `{program.label(position)}` a positional input, or put it "
+            f"in `F.stop_gradient`."
+        )
 
 
 def _whereabouts(program: Program, tensors: dict[str, Any]) -> tuple[Any, bool]:

@@ -1,5 +1,7 @@
 """The back end for TensorFlow's tensors and variables."""
 
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ from tensorflow.python.eager import record
 
 from gradsmith.compiler.differentiate import Usage
 from gradsmith.compiler.program import Program
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
 from gradsmith.frameworks.tensorflow import autograd, portable, shapes
 from gradsmith.frameworks.tensorflow.portable import Tensor
 from gradsmith.frameworks.tensorflow.shapes import Shape
@@ -73,6 +75,15 @@ class _TensorFlow(Entry):
         return autograd.usage(call.tensor_inputs)
 
     def noise(self, call: Call) -> list[Tensor]:
+        # TensorFlow has no flag for this, so it is told by the stack.
+        if any(
+            frame.f_code.co_name == "inner_recompute_grad"
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
+            warn(
+                f"`tf.recompute_grad` runs the random op `{call.program.name}` again on new noise, so the "
+                f"gradient does not belong to the value.\nDraw the noise outside that function, and pass it in."
+            )
         return [tf.random.uniform(shape.sizes(), dtype=call.dtypes.compute) for shape in call.noise_shapes]
 
     def upstream(self, call: Call, dy: Tensor) -> Tensor:

@@ -13,10 +13,16 @@ from typing import Any
 import mindspore as ms
 
 from gradsmith.compiler.differentiate import no_forward_mode, nonlinear_rule
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
 from gradsmith.frameworks.mindspore import cells, fusing, portable
 from gradsmith.frameworks.mindspore.graph import custom, rules
-from gradsmith.frameworks.mindspore.graph.specialise import exported, is_forward_mode, register, specialise
+from gradsmith.frameworks.mindspore.graph.specialise import (
+    exported,
+    is_forward_mode,
+    may_hold_forward_mode,
+    register,
+    specialise,
+)
 from gradsmith.frameworks.mindspore.refusals import RefusalCell
 from gradsmith.frameworks.mindspore.tensors import Symbol
 from gradsmith.kernels import cpu
@@ -55,6 +61,13 @@ class Source:
                 statements.append(
                     f"{names[position]} = {self._refusing(no_forward_mode(culprit), names[position])}"
                 )
+        culprit = nonlinear_rule(call.program.graph, frozenset(call.tensor_inputs))
+        if culprit is not None and not is_forward_mode() and may_hold_forward_mode():
+            warn(
+                f"This graph uses forward mode, and `{culprit}`, whose rule is not linear in `dy`. "
+                f"A tangent through that op is wrong.\n"
+                f"Use reverse mode, or call `ms.jvp` outside the graph, where that is checked."
+            )
         route = _route(call, with_bits=True)
         fused = _compiles(call, route)
         cell = rules.cell(route if fused else _route(call, with_bits=False), fused=fused)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import mindspore as ms
 from mindspore import Tensor, ops
 
+from gradsmith.frameworks.mindspore.graph import forward_mode
 from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import Symbol, name_of
 
@@ -23,7 +24,6 @@ class Target(Protocol):
         """Returns it, for a graph. Its arguments are constants and symbols."""
 
 
-_FORWARD_MODE = ("jvp", "jacfwd", "linearize")
 # A graph can hold a string, but not an object.
 _TARGETS: "weakref.WeakValueDictionary[str, Target]" = weakref.WeakValueDictionary()
 
@@ -83,9 +83,20 @@ def is_forward_mode() -> bool:
     )
     return any(
         str(getattr(function, "__module__", "")).startswith("mindspore.")
-        and getattr(function, "__qualname__", "").partition(".")[0] in _FORWARD_MODE
+        and getattr(function, "__qualname__", "").partition(".")[0] in forward_mode.TRANSFORMS
         for function in compiled
     )
+
+
+def may_hold_forward_mode() -> bool:
+    """Whether the function or Cell that is being compiled calls one of those itself."""
+    places = {"staging_specialize": "func", "compile": "self"}
+    found = (
+        frame.f_locals.get(places[frame.f_code.co_name])
+        for frame in _callers()
+        if frame.f_code.co_name in places
+    )
+    return any(map(forward_mode.is_mentioned, found))
 
 
 def _callers() -> Iterator[FrameType]:
