@@ -183,7 +183,7 @@ PRIMITIVES: dict[str, Primitive] = {
     "div": Primitive(
         2,
         np.divide,
-        derivative=lambda dy, y, a, b: (dy / b, -(dy / b * y)),
+        derivative=lambda dy, y, a, b: (dy / b, -(dy * y / b)),
         linear_in=((0,),),
         rounds=True,
         is_unbranched=True,
