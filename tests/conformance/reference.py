@@ -190,6 +190,17 @@ def forward(steps, operands, dtype, nudge=unchanged):
     return values
 
 
+def clear_of_jumps(steps, values, eps, allow_zero=True):
+    """False where a remainder is within rounding of zero, which it can then hit and a nudge cannot."""
+    clear = True
+    for (name, arguments), remainder in zip(steps, values[-len(steps) :], strict=True):
+        if name == "mod":
+            a, b = (values[position] for position in arguments)
+            distance = np.minimum(abs(remainder), abs(b - remainder))
+            clear = clear & (((remainder == 0) & allow_zero) | ~(distance <= 8 * eps * abs(a)))
+    return clear
+
+
 def sum_to(value, shape):
     lead = value.ndim - len(shape)
     axes = (*range(lead), *(lead + axis for axis, size in enumerate(shape) if size == 1))

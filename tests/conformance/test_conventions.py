@@ -238,6 +238,24 @@ def test_a_rule_that_calls_its_op_gets_the_draw_of_forward(backend):
     assert_same(dx, y)
 
 
+def test_a_rule_that_uses_a_nested_random_op_twice_gets_the_draw_of_forward(backend):
+    drop = gs.op(lambda x: gs.where(gs.uniform() < 0.5, 0, x))
+    op = gs.op(lambda x: gs.tanh(drop(x))).with_grad(
+        lambda dy, x: drop.vjp(dy * (1 - gs.tanh(drop(x)) ** 2), x)
+    )
+    y, (dx,) = backend.run(op, np.ones(256, np.float32))
+    assert 0 < (y == 0).sum() < 256
+    np.testing.assert_allclose(dx, np.where(y == 0, 0, 1 - y * y), rtol=1e-5)
+
+
+def test_a_quotient_of_zero_has_no_gradient_in_a_tiny_divisor(backend):
+    tiny = 1e-37 if backend.flushes_denormals else 1e-39
+    _, (_, gradient) = backend.run(
+        gs.op(lambda x, y: x / y), f32([0, 0]), f32([tiny, -tiny]), dy=f32([100, 1])
+    )
+    assert_equal(gradient, [0, 0])
+
+
 def test_rrelu_reuses_its_slopes(backend):
     y, (dx,) = backend.run(gs.ops.rrelu, -np.ones(512, np.float32), training=True)
     assert_same(dx, -y)

@@ -45,6 +45,7 @@ def test_a_learnable_scalar(backend):
     assert_equal(parameters["weight"].reshape(-1), [-4])
 
 
+@pytest.mark.filterwarnings("ignore:Parameter .* is already initialized")
 def test_an_existing_parameter_is_shared(backend, tmp_path):
     first, x = backend.layer(gs.ops.prelu, weight=gs.Param(0.25)), f32([-1, 2, -3])
     first.step(x)

@@ -128,6 +128,7 @@ class Nudged:
         # Far enough inside the dtype's range that no order of multiplying can leave it.
         limit = float(self.info.max) ** (1 / 3)
         in_range = np.ones(self.dy.shape, bool)
+        in_range &= reference.clear_of_jumps(self.steps, values, float(self.info.eps))
         for value in (*values, *terms):
             in_range &= ~np.isfinite(value) | (value == 0) | ((1 / limit < abs(value)) & (abs(value) < limit))
         return [np.broadcast_to(values[-1], self.dy.shape), *gradients[:INPUTS]], in_range
@@ -186,6 +187,9 @@ def test_random_true_gradients_agree_with_finite_differences(backend):
         _, terms = reference.backward(steps, values, np.ones(64))
         # The chain rule needs every step to be differentiable, which sqrt(x - x) is not.
         is_regular = np.isfinite([*values[-len(steps) :], *terms]).all(0)
+        # Nor may a step be so large that its rounding moves the next one's slope.
+        is_regular &= (np.abs(values[-len(steps) :]) < 1e6).all(0)
+        is_regular &= reference.clear_of_jumps(steps, values, float(np.finfo(dtype).eps), allow_zero=False)
 
         def moved(position, by, steps=steps, inputs=inputs):
             shifted = inputs + by * np.eye(INPUTS)[position][:, None]
@@ -202,6 +206,36 @@ def test_random_true_gradients_agree_with_finite_differences(backend):
             )
             shares.append(usable.mean())
     assert np.mean(shares) > 0.6
+
+
+def nested_random_ops(random):
+    """An op that chains random ops, whose rule walks back through them by hand, and its power of x."""
+    scale = gs.op(lambda x: x * (1 + gs.floor(4 * gs.uniform())))
+    flip = gs.op(lambda x: gs.where(gs.uniform() < 0.5, x, -x))
+    flip.grad(lambda dy, x: flip(dy))
+    both = gs.op(lambda x: flip(scale(x) + x) * gs.ceil(2 * gs.uniform() + 0.5))
+    square = gs.op(lambda x: x * abs(x))
+    chain = [(scale, flip, both, square)[index] for index in random.integers(4, size=random.integers(2, 5))]
+
+    def steps(x):
+        return list(itertools.accumulate(chain, lambda value, op: op(value), initial=x))
+
+    def rule(dy, x):
+        for op, value in zip(reversed(chain), reversed(steps(x)[:-1]), strict=True):
+            (dy,) = op.vjp(dy, value)
+        return dy
+
+    return gs.op(lambda x: steps(x)[-1]).with_grad(rule), 2 ** chain.count(square)
+
+
+def test_rules_over_nested_random_ops_see_the_noise_of_forward(backend):
+    for index in range(backend.random_ops // 4):
+        random = np.random.default_rng([4, index])
+        op, degree = nested_random_ops(random)
+        x = random.uniform(0.5, 1, 64).astype(np.float32)
+        y, (dx,) = backend.run(op, x)
+        # Whatever was drawn, y is a multiple of a power of x.
+        np.testing.assert_allclose(dx * x, degree * y, rtol=1e-4, err_msg=f"op {index}")
 
 
 def test_every_function_of_the_language_is_in_the_reference():

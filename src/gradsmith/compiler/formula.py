@@ -13,11 +13,24 @@ from gradsmith.errors import GradsmithError
 SIZE_LIMIT = 5000
 
 
+class Origin(NamedTuple):
+    """A nested call inside which a draw is made."""
+
+    function: object
+    name: str
+    # The draw's position among those of that op, or -1 if only a rule makes it.
+    position: int
+    operands: tuple[Node, ...]
+    is_vjp: bool
+
+
 class Noise(NamedTuple):
     """A leaf that the framework fills with uniform noise, in the shape of `like` broadcast together."""
 
     leaf: Node
     like: frozenset[Node]
+    # From the outermost call inwards.
+    origins: tuple[Origin, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,16 @@ from typing import Any
 
 from gradsmith.compiler.formula import Formula
 from gradsmith.compiler.program import Program
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
+from gradsmith.language.captured import Captured
 from gradsmith.language.signature import Fixed, Signature
 from gradsmith.language.tracing import Function, trace
 
 # By key, for compilers whose graphs can hold a string but not an object.
 DEFINITIONS: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueDictionary()
+# An op warns when a fixed option has had this many values, and forgets its oldest trace beyond the limit.
+_MANY_VALUES = 33
+_MOST_TRACES = 128
 
 
 class Definition:
@@ -28,6 +32,9 @@ class Definition:
         self._formulas: dict[Fixed, Formula] = {}
         self._programs: dict[Fixed, Program] = {}
         self._by_default: tuple[Program, tuple[Any, ...]] | None = None
+        # Known from the first trace on.
+        self._captured = Captured(self.name, ())
+        self._is_warned = False
         DEFINITIONS[self.key] = self
 
     def attach(self, rule: Function) -> None:
@@ -45,17 +52,39 @@ class Definition:
         self.rule = rule
 
     def formula(self, fixed: Fixed) -> Formula:
+        if self._captured.watched:
+            self._captured.check()
+        if found := self._formulas.get(fixed):
+            return found
+        if not self._formulas:
+            self._captured = Captured(self.name, (self.function, self.rule))
         # Two threads may both trace. They then agree on the one result that is kept.
-        found = self._formulas.get(fixed)
-        return found or self._formulas.setdefault(
-            fixed, trace(self.function, self.rule, self.signature, fixed)
-        )
+        traced = trace(self.function, self.rule, self.signature, fixed, self._captured)
+        found = self._formulas.setdefault(fixed, traced)
+        self._limit_traces()
+        return found
+
+    def _limit_traces(self) -> None:
+        known = list(self._formulas)
+        for old in known[:-_MOST_TRACES]:
+            self._formulas.pop(old, None)
+            self._programs.pop(old, None)
+        for name, values in zip(self.signature.options, zip(*known, strict=True), strict=True):
+            if not self._is_warned and len({one for one in values if one and one[0] is int}) >= _MANY_VALUES:
+                self._is_warned = True
+                warn(
+                    f"`{self.name}` has been traced and compiled for {_MANY_VALUES} values of its int option "
+                    f"`{name}`, and each new value costs that again.\n"
+                    f"Declare it as `{name}: float`, so that changing it compiles nothing."
+                )
 
     def program(self, fixed: Fixed) -> Program:
         return self._programs.get(fixed) or self._programs.setdefault(fixed, Program.of(self.formula(fixed)))
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Program, tuple[Any, ...]]:
         """The program for a call, and the values of its inputs and float options."""
+        if self._captured.watched:
+            self._captured.check()
         by_default = not kwargs and len(args) == self._arity
         if by_default and self._by_default is not None:
             program, scalars = self._by_default

@@ -1,11 +1,10 @@
 """Nested calls: an op called inside another op or a rule. Its graph is copied in, and keeps its rule."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from gradsmith.compiler.differentiate import Stage, Usage, differentiate
-from gradsmith.compiler.formula import Formula, Noise, complete, count_operations
+from gradsmith.compiler.formula import Formula, Noise, Origin, complete, count_operations
 from gradsmith.compiler.graph import Graph, Node, leaves_of, substitute
 from gradsmith.language.definition import Definition
 from gradsmith.language.scope import Misuse, current
@@ -29,7 +28,7 @@ def vjp(
     )
     inputs = frozenset(range(len(formula.inputs)))
     backward = differentiate(graph, Usage(wanted=inputs, full=frozenset(range(len(graph.inputs)))))
-    known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise), strict=True))
+    known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise, True), strict=True))
     known[backward.dys[0]] = float_node(dy)
 
     def copy_in(stage: Stage, values: list[Node]) -> tuple[Node, ...]:
@@ -62,12 +61,18 @@ def _bind(
 
 
 def _with_noise(
-    definition: Definition, formula: Formula, operands: list[Node], noise: Sequence[Noise]
+    definition: Definition,
+    formula: Formula,
+    operands: list[Node],
+    noise: Sequence[Noise],
+    is_vjp: bool = False,
 ) -> list[Node]:
-    scope = current()
     known = dict(zip((*formula.inputs, *formula.options), operands, strict=True))
-    draws: Callable[[], Any] = scope.replaying if scope.rule_of is definition.function else nullcontext
-    with draws():
-        for draw in noise:
-            known[draw.leaf] = scope.draw(leaves_of(known[node] for node in draw.like), draw.leaf.attr)
+    for position, draw in enumerate(noise):
+        own = position if position < len(formula.noise) else -1
+        outer = Origin(definition.function, formula.name, own, tuple(operands), is_vjp)
+        inner = (one._replace(operands=substitute(one.operands, known)) for one in draw.origins)
+        known[draw.leaf] = current().draw(
+            leaves_of(known[node] for node in draw.like), draw.leaf.attr, (outer, *inner)
+        )
     return list(known.values())

@@ -1,11 +1,9 @@
 """The state of one trace: which values belong to it, how large it has grown, and its noise."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
 
-from gradsmith.compiler.formula import SIZE_LIMIT, Noise, too_large
+from gradsmith.compiler.formula import SIZE_LIMIT, Noise, Origin, too_large
 from gradsmith.compiler.graph import Node, leaf
 from gradsmith.errors import GradsmithError
 
@@ -23,15 +21,10 @@ class Misuse(GradsmithError):
 
 
 class Scope:
-    def __init__(
-        self, name: str, inputs: Sequence[Node], rule_of: object = None, noise: Sequence[Noise] = ()
-    ):
+    def __init__(self, name: str, inputs: Sequence[Node]):
         self.name = name
         self.inputs = frozenset(inputs)
-        # While a rule is traced: its op's function, and that function's draws, which the rule replays.
-        self.rule_of = rule_of
-        self.noise = list(noise)
-        self._drawn: Counter[str] = Counter()
+        self.noise: list[Noise] = []
         self._size = 0
 
     def grow(self, operations: int) -> None:
@@ -39,23 +32,9 @@ class Scope:
         if self._size > SIZE_LIMIT:
             raise too_large(self.name)
 
-    def draw(self, like: frozenset[Node], name: str = "noise") -> Node:
-        """Draws are counted by name, so a rule can replay those of `normal` without those of `uniform`."""
-        leaves = [one.leaf for one in self.noise if one.leaf.attr == name]
-        self._drawn[name] += 1
-        if self._drawn[name] <= len(leaves):
-            return leaves[self._drawn[name] - 1]
-        self.noise.append(Noise(leaf(name), like))
+    def draw(self, like: frozenset[Node], name: str = "noise", origins: tuple[Origin, ...] = ()) -> Node:
+        self.noise.append(Noise(leaf(name), like, origins))
         return self.noise[-1].leaf
-
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Draws start again from the first."""
-        resume, self._drawn = self._drawn, Counter()
-        try:
-            yield
-        finally:
-            self._drawn = resume
 
 
 CURRENT: ContextVar[Scope | None] = ContextVar("gradsmith scope", default=None)

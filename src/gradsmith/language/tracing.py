@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from gradsmith.compiler.formula import Formula, Rule
-from gradsmith.compiler.graph import Node, leaf
+from gradsmith.compiler.graph import Node, leaf, substitute
 from gradsmith.errors import GradsmithError
+from gradsmith.language import draws
+from gradsmith.language.captured import Captured
 from gradsmith.language.introspection import inverted_parameters
 from gradsmith.language.scope import CURRENT, Misuse, Scope
 from gradsmith.language.signature import Fixed, Signature
@@ -18,25 +20,29 @@ from gradsmith.language.value import TracedValue, float_node
 Function = Callable[..., Any]
 
 
-def trace(function: Function, rule: Function | None, signature: Signature, fixed: Fixed) -> Formula:
+def trace(
+    function: Function, rule: Function | None, signature: Signature, fixed: Fixed, captured: Captured
+) -> Formula:
     inputs = tuple(leaf(name) for name in signature.inputs)
     options = tuple(leaf(name) for name, value in zip(signature.options, fixed, strict=True) if value is None)
     scope = Scope(signature.name, inputs)
-    with _tracing(scope, function, f"`{signature.name}`"):
+    with captured.as_at_first(), _tracing(scope, function, f"`{signature.name}`"):
         result = _run(function, inputs, signature, _options(signature, fixed, options))
         if isinstance(result, tuple | list):
             raise Misuse("returns a tuple", "An op returns one tensor, so write one op for each result.")
         if result is None:
             raise Misuse("returns None", "End it with a `return` of its result.")
         value = float_node(result)
-    trace_rule = None if rule is None else partial(_trace_rule, function, rule, signature, fixed)
+    trace_rule = None if rule is None else partial(_trace_rule, function, rule, signature, fixed, captured)
     return Formula(signature.name, inputs, options, tuple(scope.noise), value, trace_rule)
 
 
-def _trace_rule(function: Function, rule: Function, signature: Signature, fixed: Fixed, op: Formula) -> Rule:
+def _trace_rule(
+    function: Function, rule: Function, signature: Signature, fixed: Fixed, captured: Captured, op: Formula
+) -> Rule:
     dy = leaf("dy")
-    scope = Scope(op.name, (dy, *op.inputs), function, op.noise)
-    with _tracing(scope, rule, f"The rule of `{op.name}`"):
+    scope = Scope(op.name, (dy, *op.inputs))
+    with captured.as_at_first(), _tracing(scope, rule, f"The rule of `{op.name}`"):
         result = _run(rule, (dy, *op.inputs), signature, _options(signature, fixed, op.options))
         results = result if isinstance(result, tuple | list) else (result,)
         if len(results) != len(op.inputs):
@@ -46,7 +52,10 @@ def _trace_rule(function: Function, rule: Function, signature: Signature, fixed:
                 f"none. Options get no entry.",
             )
         gradients = tuple(None if gradient is None else float_node(gradient) for gradient in results)
-    return Rule(dy, (*op.inputs, *op.options, *(noise.leaf for noise in scope.noise)), gradients)
+        pairs = draws.paired(function, op.noise, scope.noise)
+    shared = iter(substitute((node for node in gradients if node is not None), pairs))
+    own = (draw.leaf for draw in scope.noise if draw.leaf not in pairs)
+    return Rule(dy, (*op.leaves, *own), tuple(None if node is None else next(shared) for node in gradients))
 
 
 def _run(function: Function, inputs: Sequence[Node], signature: Signature, options: dict[str, Any]) -> Any:

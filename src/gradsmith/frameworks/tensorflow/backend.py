@@ -81,8 +81,8 @@ class _TensorFlow(Entry):
             for frame, _ in traceback.walk_stack(sys._getframe())
         ):
             warn(
-                f"`tf.recompute_grad` runs the random op `{call.program.name}` again on new noise, so the "
-                f"gradient does not belong to the value.\nDraw the noise outside that function, and pass it in."
+                f"`tf.recompute_grad` runs the random op `{call.program.name}` again on new noise, so "
+                f"the gradient does not belong to the value.\nDraw the noise outside, and pass it in."
             )
         return [tf.random.uniform(shape.sizes(), dtype=call.dtypes.compute) for shape in call.noise_shapes]
 
