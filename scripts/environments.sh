@@ -59,8 +59,8 @@ foreign_wheels() {
     jinja2 rich filelock fsspec networkx sympy typing-extensions
 }
 
-# What runs under an emulator: the kernels' own tests, and the catalogue in torch on both paths.
+# What runs under an emulator: the kernels' own tests, and the number formats and the catalogue in torch.
 emulated_tests=(
   tests/kernels/cpu tests/frameworks/torch/test_{kernels,private,targets,threads}.py
-  tests/conformance/test_catalogue.py
+  tests/conformance/test_{catalogue,formats}.py
 )

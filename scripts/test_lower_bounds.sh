@@ -20,16 +20,19 @@ environment() {
   bin=$envs/.venv-oldest-$1/bin
   [ -x "$bin/python" ] || "$2" -m venv "${bin%/bin}"
   echo "${@:3}"
-  "$bin/python" -m pip install --no-compile -e . "${@:3}" pytest hypothesis ml-dtypes mpmath
+  "$bin/python" -m pip install --no-compile --upgrade --upgrade-strategy eager -e . "${@:3}" pytest hypothesis ml-dtypes mpmath
 }
+
+# An old release may use what its own dependencies have since deprecated.
+options=(-q -W ignore::DeprecationWarning)
 
 environment core "$(python_of 3.10)" $(oldest dependencies torch plot)
 "$bin/gradsmith" --help > /dev/null
-"$bin/pytest" -q --frameworks numpy,torch tests/{compiler,language,ops,kernels/cpu,frameworks/numpy} \
-  tests/conformance/test_{calls,catalogue}.py tests/cli/test_{check,show,targets}.py \
+"$bin/pytest" "${options[@]}" --frameworks numpy,torch tests/{compiler,language,ops,kernels/cpu,frameworks/numpy} \
+  tests/conformance/test_{calls,catalogue,formats}.py tests/cli/test_{check,show,targets}.py \
   tests/tools/{test_report,port/test_record,watch/test_run}.py
 
 # JAX needs a later Python and NumPy. torch 2.10 is the release that brings the oldest Triton.
 environment extras "$(python_of 3.11)" $(oldest jax gpu) torch==2.10.0
-"$bin/pytest" -q --frameworks jax tests/conformance tests/frameworks/jax \
+"$bin/pytest" "${options[@]}" --frameworks jax tests/conformance tests/frameworks/jax \
   tests/kernels/gpu/test_ahead_of_time.py tests/frameworks/torch/test_gpu.py

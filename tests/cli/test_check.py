@@ -62,3 +62,9 @@ def test_bad_input_exits_with_2_and_no_traceback(tmp_path):
     assert (result.returncode, result.stdout) == (2, "")
     assert result.stderr.startswith("error: There is no file")
     assert len(result.stderr.splitlines()) == 2
+
+
+def test_a_missing_argument_is_named():
+    result = in_a_process()
+    assert result.returncode == 2
+    assert "Missing argument" in result.stderr

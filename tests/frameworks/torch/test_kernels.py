@@ -252,7 +252,7 @@ COMPOSITES = {
 @pytest.mark.parametrize("name", COMPOSITES)
 def test_composite_functions_are_within_a_few_ulp(name, dtype, limit):
     random, info = np.random.default_rng(0), np.finfo(dtype)
-    anywhere = np.exp2(random.uniform(info.minexp - info.nmant, info.maxexp - 1, 500)) * random.choice(
+    anywhere = 2 ** random.uniform(info.minexp - info.nmant, info.maxexp - 1, 500) * random.choice(
         [-1, 1], 500
     )
     x = np.concatenate([anywhere, random.uniform(-20, 20, 1500), random.uniform(0.75 * info.minexp, 0, 500)])
