@@ -242,4 +242,4 @@ def test_every_function_of_the_language_is_in_the_reference():
     functions = {
         name for name in gs.__all__ if getattr(getattr(gs, name), "__module__", "").endswith("maths")
     }
-    assert functions - {*reference.RULES} == {"where", "isnan", "isfinite", "uniform"}
+    assert functions - {*reference.RULES} == {"where", "isnan", "isfinite", "uniform", "normal"}
