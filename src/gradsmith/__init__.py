@@ -9,7 +9,6 @@ from importlib.util import find_spec as _find_spec
 from gradsmith import ops
 from gradsmith.errors import GradsmithError
 from gradsmith.language.config import config
-from gradsmith.language.formats import exp2, exponent, log2, nearest, round_float
 from gradsmith.language.maths import (
     atan,
     ceil,
@@ -41,14 +40,20 @@ from gradsmith.language.maths import (
     uniform,
     where,
 )
+from gradsmith.language.maths.formats import exp2, exponent, log2, nearest, round_float
+from gradsmith.language.maths.reductions import amax, amin, mean, sum
+from gradsmith.language.signature import State
 from gradsmith.language.spellings import spelling_of as _spelling_of
 from gradsmith.language.state import Buffer, Param
-from gradsmith.runtime.op import op
+from gradsmith.runtime.op import op, scan
 
 __all__ = [
     "Buffer",
     "GradsmithError",
     "Param",
+    "State",
+    "amax",
+    "amin",
     "atan",
     "ceil",
     "check",
@@ -71,6 +76,7 @@ __all__ = [
     "log1p",
     "log2",
     "maximum",
+    "mean",
     "minimum",
     "nearest",
     "normal",
@@ -80,12 +86,14 @@ __all__ = [
     "round",
     "round_float",
     "rsqrt",
+    "scan",
     "sigmoid",
     "sign",
     "sin",
     "softplus",
     "sqrt",
     "stop_gradient",
+    "sum",
     "surrogate",
     "tanh",
     "trunc",

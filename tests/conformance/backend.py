@@ -31,6 +31,13 @@ class Backend:
     # Abilities, for `pytest.mark.needs`.
     layers = True
     second_order = True
+    # `run` also takes a plain function that calls ops.
+    functions = True
+    scans = reductions = True
+    # A scan's loop is compiled, so that very many steps take no time.
+    long_scans = False
+    # Its graphs know each size, and so which axes are broadcast.
+    fixed_sizes = True
     # Each path of each framework runs the whole catalogue in at least one mode.
     catalogue = True
     # False where another back end already runs each primitive on the same code.
@@ -72,8 +79,11 @@ class Backend:
         """
         raise NotImplementedError
 
-    def second_derivative(self, op, x):
-        """The gradient of the sum of the gradient of the sum of `op(x)`."""
+    def second_derivative(self, op, x, *others):
+        """The gradient of the sum of the gradient of the sum of `op(x, *others)`, both by `x`.
+
+        The first backward gives the others a gradient too.
+        """
         raise NotImplementedError
 
     def layer(self, op, **arguments):

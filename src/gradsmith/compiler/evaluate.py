@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.compiler.graph import Graph, Node, walk
+from gradsmith.compiler.graph import Graph, Node, Runs, walk
 from gradsmith.compiler.memo import per_graph
-from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.primitives import PRIMITIVES, REDUCTIONS
 from gradsmith.compiler.simplify import lower
 
 
@@ -24,7 +24,11 @@ def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
             if node.args:
                 function = PRIMITIVES[node.op].value
                 assert function is not None
-                values[node] = np.asarray(function(*(values[arg] for arg in node.args)))
+                args = [values[arg] for arg in node.args]
+                if node.op in REDUCTIONS:
+                    values[node] = _reduced(function, args[0], node.attr, inputs)
+                else:
+                    values[node] = np.asarray(function(*args))
             else:
                 value = np.asarray(given.get(node, node.attr))
                 values[node] = value.astype(bool if node.is_condition else compute, copy=False)
@@ -33,6 +37,17 @@ def evaluate(graph: Graph, inputs: Sequence[Any], compute: str) -> list[Any]:
                 if not uses[arg]:
                     del values[arg]
     return [values[node] for node in outputs]
+
+
+def _reduced(ufunc: Any, value: Any, runs: Runs, inputs: Sequence[Any]) -> Any:
+    whole = np.broadcast_to(value, np.broadcast_shapes(*map(np.shape, inputs)))
+    if not whole.size:
+        return whole
+    if runs.group is None:
+        return ufunc.reduce(whole, runs.axes, np.float64, keepdims=True).astype(value.dtype)
+    (axis,), length = runs.axes, whole.shape[runs.axes[0]]
+    reduced = ufunc.reduceat(whole, np.arange(0, length, runs.group), axis, np.float64)
+    return reduced.astype(value.dtype).take(np.arange(length) // runs.group, axis)
 
 
 @per_graph

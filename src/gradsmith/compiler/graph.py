@@ -1,4 +1,4 @@
-"""Elementwise expression graphs, and the walks that every pass is built on.
+"""Expression graphs, and the walks that every pass is built on.
 
 No walk recurses, so a graph may be as deep as it is large.
 """
@@ -6,8 +6,9 @@ No walk recurses, so a graph may be as deep as it is large.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 # The primitives whose result is a bool. `primitives` fills this in from its records.
 CONDITIONS: set[str] = set()
@@ -20,9 +21,12 @@ class Node:
 
     - "leaf": a value given at run time; `attr` is its name.
     - "const": `attr` is a Python float or bool.
-    - "call": a use of an op that has a rule. `args` are its value, then its operands; `attr` is its formula.
+    - "call": a use of an op that has a rule. `args` are its values, then its operands; `attr` is its formula.
+      If it has one value, it stands for that.
+    - "result": value number `attr` of a call that has several.
 
-    A node's shape is that of its `leaves`, broadcast together. Nodes compare by identity.
+    A node has a value for each element of its `leaves`, broadcast together. A reduction repeats its value
+    over each run. Nodes compare by identity.
     """
 
     __slots__ = ("args", "attr", "is_condition", "leaves", "op")
@@ -95,6 +99,64 @@ class Graph:
     outputs: tuple[Node, ...]
     # The results of `memo.per_graph` functions. Nothing else reads or writes this.
     memos: dict[object, object] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scan(Graph):
+    """A graph that is run once for each index of the time axis. Its nodes describe one step.
+
+    An input that lacks that axis, or has size 1 there, is shared by all steps. The outputs are *sequences*,
+    which have a value for each step, and then the last value of each state in `finals`. Those keep a time
+    axis of size 1, and stay in the compute dtype.
+    """
+
+    axis: int  # negative, so that a batch axis can be put in front
+    states: tuple[Node, ...]  # leaves. One that is also an input starts from that, and the others from zero
+    nexts: tuple[Node, ...]  # for each state, its value in the next step
+    finals: tuple[int, ...]
+    is_reversed: bool = False
+    clock: Node | None = None  # an input that nothing reads. It has the time axis and no other
+    # With this, the scan first recovers the sequences that the other gives, as the values of these leaves.
+    history: tuple[Scan, tuple[Node, ...]] | None = None
+
+    @property
+    def sequences(self) -> int:
+        return len(self.outputs) - len(self.finals)
+
+    @cached_property
+    def step(self) -> Graph:
+        """From the inputs, any history and the other states, to the sequences and then `nexts`."""
+        leaves = (*self.inputs, *(self.history[1] if self.history else ()), *self.states)
+        return Graph(self.name, tuple(dict.fromkeys(leaves)), (*self.outputs[: self.sequences], *self.nexts))
+
+    @cached_property
+    def start(self) -> Graph:
+        """From the first states to themselves. Evaluating it gives them a step's shape and dtype."""
+        return Graph(f"{self.name}_start", self.states, self.states)
+
+    @property
+    def positions(self) -> list[int]:
+        """Of each state among the step's inputs."""
+        return [self.step.inputs.index(state) for state in self.states]
+
+    def reads(self, node: Node) -> bool:
+        """Whether the value of this input matters, and not only its shape."""
+        is_read = node in self.states or node in leaves_of(self.step.outputs)
+        return is_read or (self.history is not None and self.history[0].reads(node))
+
+    def changed(self, **fields: Any) -> Scan:
+        return replace(self, memos={}, **fields)
+
+
+class Runs(NamedTuple):
+    """The `attr` of a reduction: which elements it combines. A *run* is one set of them.
+
+    As the user wrote it, `axes` count in the shape of the node's second argument. `reductions.fitted` drops
+    that argument, and leaves negative axes of the whole graph's shape.
+    """
+
+    axes: Any
+    group: int | None = None  # with one axis: how many neighbours make a run
 
 
 def leaf(name: str, *, is_condition: bool = False) -> Node:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate
-from gradsmith.compiler.graph import Graph, Node, leaf, leaves_of, substitute, walk
+from gradsmith.compiler.graph import Graph, Node, Scan, leaf, leaves_of, substitute, walk
 from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.reductions import has_reductions
 
 # With this many conditions, a half-precision input is no larger than their bits.
 _BITS_PER_INPUT = 16
@@ -29,7 +30,13 @@ def plan_without_bits(graph: Graph, usage: Usage) -> Plan:
 
 @per_graph
 def plan(graph: Graph, usage: Usage) -> Plan:
-    """Saves conditions in place of the full-size inputs that backward reads only through conditions."""
+    """Saves conditions in place of the full-size inputs that backward reads only through conditions.
+
+    Not for several results, where backward depends on which are used, nor for scans and reductions, whose
+    kernels do not visit the elements in one flat order.
+    """
+    if len(graph.outputs) > 1 or isinstance(graph, Scan) or has_reductions(graph):
+        return plan_without_bits(graph, usage)
     backward = differentiate(graph, usage)
     bits: dict[Node, Node] = {}
     if backward.stages:

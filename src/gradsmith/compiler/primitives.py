@@ -49,6 +49,9 @@ class Primitive:
     is_polynomial: bool = False
     # It has no branch or kink, and a framework's own derivative of it is ours.
     is_unbranched: bool = False
+    # It combines a run of elements (`graph.Runs`). Its `value` is then a ufunc, its `dy` is the run's sum,
+    # and its `expansion` and `gates` also get the node itself.
+    reduces: bool = False
 
     @property
     def is_logic(self) -> bool:
@@ -174,6 +177,40 @@ def _passing(arity: int, derivative: PerArgument | None = None) -> Primitive:
     )
 
 
+def reduced_like(reduction: Node, op: str, value: Node) -> Node:
+    """Another reduction over the same runs."""
+    return Node(op, (value, *reduction.args[1:]), reduction.attr)
+
+
+def _count(y: Node) -> Node:
+    return reduced_like(y, "sum", const(1.0))
+
+
+def _is_extreme(x: Node, y: Node) -> Node:
+    return apply("eq", x, y) | apply("isnan", x)
+
+
+def _extreme(**facts: Any) -> Primitive:
+    def shared(dy: Node, y: Node, x: Node, *like: Node) -> tuple[Node]:
+        return (dy / reduced_like(y, "sum", where(_is_extreme(x, y), 1, 0)),)
+
+    return _reduction(derivative=shared, gates=lambda x, *rest: (_is_extreme(x, rest[-1]),), **facts)
+
+
+def _reduction(**facts: Any) -> Primitive:
+    return Primitive(1, exact=False, reduces=True, **facts)
+
+
+def passed_through(node: Node) -> Node | None:
+    """The argument that is the node's value, if it only changes a gradient or a shape."""
+    if node.op == "result":
+        value: Node = node.args[0].args[node.attr]
+        return value
+    if node.op == "call":
+        return node.args[0] if len(node.attr.values) == 1 else None
+    return node.args[0] if node.args and PRIMITIVES[node.op].passes_through else None
+
+
 PRIMITIVES: dict[str, Primitive] = {
     # Arithmetic
     "add": _polynomial(2, np.add, lambda dy, y, a, b: (dy, dy), (0, 1)),
@@ -273,11 +310,25 @@ PRIMITIVES: dict[str, Primitive] = {
         expansion=lambda x: _maximum(x, const(0.0)) + apply("log1p", apply("exp", -abs(x))),
         derivative=lambda dy, y, x: (dy * apply("sigmoid", x),),
     ),
+    # Reductions
+    "sum": _reduction(
+        value=np.add, derivative=lambda dy, *rest: (dy,), linear_in=((0,),), is_unbranched=True
+    ),
+    "mean": _reduction(
+        expansion=lambda x, y: reduced_like(y, "sum", x) / _count(y),
+        derivative=lambda dy, y, *rest: (dy / _count(y),),
+        linear_in=((0,),),
+        is_unbranched=True,
+    ),
+    "amax": _extreme(value=np.maximum),
+    "amin": _extreme(expansion=lambda x, y: -reduced_like(y, "amax", -x)),
     # These pass a value through, and change only its gradient or its shape.
     "stop_gradient": _passing(1),
     "surrogate": _passing(2, lambda dy, y, value, like: (None, dy)),
     "spread": _passing(2, lambda dy, y, value, like: (dy, None)),
 }
 
-BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.expansion is None)
+REDUCTIONS = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.reduces)
+# The elementwise primitives that every back end spells. Kernels treat reductions apart.
+BASIC = frozenset(name for name, primitive in PRIMITIVES.items() if primitive.expansion is None) - REDUCTIONS
 CONDITIONS.update(name for name, primitive in PRIMITIVES.items() if primitive.is_condition)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradsmith.compiler.graph import Graph, Node, const, rewrite, walk, where
-from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.primitives import PRIMITIVES, passed_through
+from gradsmith.errors import GradsmithError
 
 
 def simplify(roots: Iterable[Node], *, keep_leaves: bool = True) -> tuple[Node, ...]:
@@ -29,7 +30,7 @@ def simplify(roots: Iterable[Node], *, keep_leaves: bool = True) -> tuple[Node, 
         if simpler in node.args:
             return simpler
         # By repr, so that 0.0 and -0.0 differ, and NaN equals itself.
-        key = repr(simpler.attr) if simpler.op == "const" else (simpler.op, simpler.args)
+        key = repr(simpler.attr) if simpler.op == "const" else (simpler.op, simpler.args, simpler.attr)
         return simpler if simpler.op in ("leaf", "call") else merged.setdefault(key, simpler)
 
     return rewrite(roots, change)
@@ -39,15 +40,23 @@ def lower(graph: Graph, native: Collection[str] = ()) -> Graph:
     """The graph's values alone, in basic primitives and the composites in `native`."""
 
     def is_high(node: Node) -> bool:
-        if node.op in ("leaf", "const"):
-            return False
-        return node.op == "call" or (node.op not in native and PRIMITIVES[node.op].expansion is not None)
+        if node.op not in PRIMITIVES:
+            return bool(node.args)
+        if PRIMITIVES[node.op].reduces and len(node.args) > 1:
+            raise GradsmithError(
+                f"`{graph.name}` has no derivative of this order: a rule calls an op whose own rule has a "
+                f"reduction.\nWrap that call in `gs.stop_gradient`."
+            )
+        return node.op not in native and PRIMITIVES[node.op].expansion is not None
 
     def expand(node: Node) -> Node:
         if not is_high(node):
             return node
-        expansion = None if node.op == "call" else PRIMITIVES[node.op].expansion
-        return node.args[0] if expansion is None else expansion(*node.args)
+        if node.op not in PRIMITIVES:
+            return passed_through(node) or node
+        primitive = PRIMITIVES[node.op]
+        assert primitive.expansion is not None
+        return primitive.expansion(*node.args, *[node] * primitive.reduces)
 
     outputs = simplify(graph.outputs, keep_leaves=False)
     while any(is_high(node) for node in walk(outputs)):

@@ -15,9 +15,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gradsmith.compiler.graph import Graph, Node, walk
+from gradsmith.compiler.primitives import REDUCTIONS
 from gradsmith.compiler.simplify import lower
 
-_PLACEHOLDERS = ("a", "b", "c")
+_PLACEHOLDERS = ("a", "b", "c", "frame")
 # An expression gets a variable of its own when it grows past this many operations.
 _INLINE_LIMIT = 4
 
@@ -37,16 +38,21 @@ OPERATORS = {
     "or": "a | b",
     "not": "~a",
 }
+# For a dialect whose source can call a helper of this name.
+REDUCED = {name: f"reduced({name!r}, a, b, c, frame)" for name in ("sum", "amax")}
 
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
     """How a back end spells things. It needs every basic primitive, and may have any composite."""
 
-    # A primitive -> an expression in `a`, `b` and `c`, its arguments.
+    # A primitive -> an expression in `a`, `b` and `c`, its arguments. For a reduction, `b` is its axes, `c`
+    # its group or None, and `frame` a tuple with the `outline` of every input.
     templates: Mapping[str, str]
     # An expression in `a`, a Python float, that makes it a value.
     constant: str = "a"
+    # An expression in `a`, an input of the graph, from which a reduction learns the graph's shape.
+    outline: str = "a.shape"
 
     @cached_property
     def reserved(self) -> frozenset[str]:
@@ -97,7 +103,11 @@ def listing(graph: Graph, dialect: Dialect, parameters: Sequence[str], names: Na
             expression = _constant(node, dialect)
             shared = uses[node] > 1 and dialect.constant != "a"
         elif node.args:
-            expression = _fill(dialect.templates[node.op], [expressions[arg] for arg in node.args])
+            arguments = [expressions[arg] for arg in node.args]
+            if node.op in REDUCTIONS:
+                frame = [_fill(dialect.outline, [_parse(name)]) for name in parameters]
+                arguments += [*(_parse(repr(part)) for part in node.attr), ast.Tuple(frame)]
+            expression = _fill(dialect.templates[node.op], arguments)
             sizes[node] = 1 + sum(sizes[arg] for arg in node.args)
             shared = uses[node] > 1 or (sizes[node] >= _INLINE_LIMIT and node not in outputs)
         else:

@@ -22,6 +22,10 @@ class Kind(enum.Enum):
     SCALAR = "one element"
     RUNS = "broadcast, with each element used at least MAX_LANES times in a row"
     TILED = "broadcast, in shorter runs"
+    # In a scan, the kinds above describe one step, and these are further ones.
+    SEQUENCE = "one element for each of every step's"
+    UNREAD = "an input that only gives the scan its shape"
+    TOTAL = "a float64 for each element, to which every step adds"
 
 
 class Access(NamedTuple):
@@ -29,6 +33,7 @@ class Access(NamedTuple):
     dtype: str = ""
     channels: int = 1
     inner: int = 1
+    statistic: str = ""  # for an output that is a reduction's result and not a gradient: "sum" or "amax"
 
 
 class Frame(NamedTuple):
@@ -48,6 +53,12 @@ class Frame(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def one_step(self, axis: int) -> "Frame":
+        """With size 1 on the negative `axis`."""
+        time = len(self.shape) + axis
+        shape = tuple(1 if other == time else size for other, size in enumerate(self.shape))
+        return Frame(shape, tuple(other for other in self.order if other != time))
 
     def dense_strides(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The strides of a new tensor that broadcasts to the result, with its axes in the same order."""

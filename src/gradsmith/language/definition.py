@@ -20,8 +20,8 @@ _MOST_TRACES = 128
 
 
 class Definition:
-    def __init__(self, function: Function, op: Function):
-        self.op = op
+    def __init__(self, function: Function, op: Function, *, widens: bool = False):
+        self.op, self.widens = op, widens
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.signature = Signature(self.name, function)
@@ -36,6 +36,11 @@ class Definition:
         self._captured = Captured(self.name, ())
         self._is_warned = False
         DEFINITIONS[self.key] = self
+
+    @property
+    def step(self) -> "Definition":
+        """For a scan, that of one step. For any other op, itself."""
+        return self
 
     def attach(self, rule: Function) -> None:
         fix = (
@@ -79,7 +84,10 @@ class Definition:
                 )
 
     def program(self, fixed: Fixed) -> Program:
-        return self._programs.get(fixed) or self._programs.setdefault(fixed, Program.of(self.formula(fixed)))
+        return self._programs.get(fixed) or self._programs.setdefault(fixed, self._program(fixed))
+
+    def _program(self, fixed: Fixed) -> Program:
+        return Program.of(self.formula(fixed), widens=self.widens)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Program, tuple[Any, ...]]:
         """The program for a call, and the values of its inputs and float options."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from gradsmith.compiler.differentiate import Stage, Usage, differentiate
+from gradsmith.compiler.differentiate import Stage, Usage, differentiate, nonlinear_rule
 from gradsmith.compiler.formula import Formula, Noise, Origin, complete, count_operations
 from gradsmith.compiler.graph import Graph, Node, leaves_of, substitute
 from gradsmith.language.definition import Definition
@@ -11,10 +11,11 @@ from gradsmith.language.scope import Misuse, current
 from gradsmith.language.value import TracedValue, float_node
 
 
-def apply(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TracedValue:
+def apply(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     formula, operands = _bind(definition, args, kwargs)
     current().grow(formula.size + 1)
-    return TracedValue(formula.call(_with_noise(definition, formula, operands, formula.noise)))
+    results = tuple(map(TracedValue, formula.call(_with_noise(definition, formula, operands, formula.noise))))
+    return results if formula.is_tuple else results[0]
 
 
 def vjp(
@@ -22,20 +23,32 @@ def vjp(
 ) -> tuple[TracedValue | None, ...]:
     """Per element, like a rule: nothing is summed."""
     formula, operands = _bind(definition, args, kwargs)
-    result, noise = complete(formula)
-    graph = Graph(
-        formula.name, (*formula.inputs, *formula.options, *(draw.leaf for draw in noise)), (result,)
-    )
+    results, noise = complete(formula)
+    dys = dy if formula.is_tuple else (dy,)
+    if not isinstance(dys, tuple | list) or len(dys) != len(results):
+        raise Misuse(
+            f"calls `{formula.name}.vjp` without a `dy` for each of its {len(results)} result(s)",
+            "Pass a tuple, with None for a result that is not used.",
+        )
+    graph = Graph(formula.name, (*formula.inputs, *formula.options, *(draw.leaf for draw in noise)), results)
     inputs = frozenset(range(len(formula.inputs)))
-    backward = differentiate(graph, Usage(wanted=inputs, full=frozenset(range(len(graph.inputs)))))
+    if formula.reduces and formula.trace_rule is None and (culprit := nonlinear_rule(graph, inputs)):
+        raise Misuse(
+            f"calls `{formula.name}.vjp`, which has both a reduction and the nonlinear rule of `{culprit}`",
+            "Write that gradient out.",
+        )
+    unused = frozenset(index for index, one in enumerate(dys) if one is None and formula.is_tuple)
+    backward = differentiate(graph, Usage(inputs, full=frozenset(range(len(graph.inputs))), unused=unused))
     known = dict(zip(graph.inputs, _with_noise(definition, formula, operands, noise, True), strict=True))
-    known[backward.dys[0]] = float_node(dy)
+    known.update((backward.dys[i], float_node(one)) for i, one in enumerate(dys) if i not in unused)
 
     def copy_in(stage: Stage, values: list[Node]) -> tuple[Node, ...]:
         current().grow(count_operations(stage.graph.outputs))
         return substitute(stage.graph.outputs, dict(zip(stage.graph.inputs, values, strict=True)))
 
     gradients = backward.run(known, copy_in)[: len(formula.inputs)]
+    if formula.reduces:
+        gradients = [gradient and formula.spread(gradient, operands) for gradient in gradients]
     return tuple(None if gradient is None else TracedValue(gradient) for gradient in gradients)
 
 
@@ -47,6 +60,12 @@ def _bind(
     definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Formula, list[Node]]:
     scope = current()
+    if definition.step is not definition:
+        raise Misuse(
+            f"calls the scan `{definition.name}`",
+            f"Call the scan outside, and pass its result as an input. For one step, call "
+            f"`{definition.name}.step`.",
+        )
     inputs, scalars, fixed = definition.signature.bind(args, kwargs)
     formula = definition.formula(fixed)
     options = [float_node(value) for value in scalars]

@@ -27,6 +27,23 @@ class Arguments(NamedTuple):
     fixed: Fixed
 
 
+class State:
+    """The default of a parameter of a scan that is carried from step to step. `first` is its first value."""
+
+    __module__ = "gradsmith"
+
+    def __init__(self, first: float = 0.0):
+        if not isinstance(first, numbers.Real):
+            raise GradsmithError(
+                f"`gs.State` cannot start from a `{type(first).__name__}`.\n"
+                f"Give it a number. To start from a tensor, pass that in the call, by the state's name."
+            )
+        self.first: float = as_float(first)
+
+    def __repr__(self) -> str:
+        return f"State({self.first})"
+
+
 class Signature:
     def __init__(self, name: str, function: Callable[..., Any]):
         self.name = name
@@ -39,7 +56,8 @@ class Signature:
                 )
         self.inputs = tuple(p.name for p in parameters if p.kind in _POSITIONAL)
         self.options = tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        self.defaults = {p.name: p.default for p in parameters}
+        self.states = tuple(p.name for p in parameters if isinstance(p.default, State))
+        self.defaults = {p.name: p.default.first if p.name in self.states else p.default for p in parameters}
         self.float_options = frozenset(
             p.name for p in parameters if p.kind is p.KEYWORD_ONLY and _is_float(p)
         )

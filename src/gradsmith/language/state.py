@@ -13,8 +13,8 @@ from gradsmith.errors import GradsmithError
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
-class State:
-    """`dtype` is the name of a float dtype, or None for the framework's default."""
+class Description:
+    """A tensor that a layer is to own. `dtype` is the name of a float dtype, or None for the framework's default."""
 
     def __init__(self, value: Any, shape: int | Sequence[int] | None, axis: int | None, dtype: Any):
         self._kind = f"`gs.{type(self).__name__}`"
@@ -74,7 +74,7 @@ class State:
         return f"{type(self).__name__}(shape={self._value.shape}, axis={self._axis})"
 
 
-class Param(State):
+class Param(Description):
     """A learnable input of a layer. A vector of several elements needs the data's `axis` that it lies on."""
 
     __module__ = "gradsmith"
@@ -90,7 +90,7 @@ class Param(State):
         super().__init__(init, shape, axis, dtype)
 
 
-class Buffer(State):
+class Buffer(Description):
     """An input or float option of a layer that is not learned. If `persistent`, checkpoints hold it."""
 
     __module__ = "gradsmith"

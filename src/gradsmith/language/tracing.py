@@ -27,23 +27,28 @@ def trace(
     options = tuple(leaf(name) for name, value in zip(signature.options, fixed, strict=True) if value is None)
     scope = Scope(signature.name, inputs)
     with captured.as_at_first(), _tracing(scope, function, f"`{signature.name}`"):
-        result = _run(function, inputs, signature, _options(signature, fixed, options))
-        if isinstance(result, tuple | list):
-            raise Misuse("returns a tuple", "An op returns one tensor, so write one op for each result.")
-        if result is None:
-            raise Misuse("returns None", "End it with a `return` of its result.")
-        value = float_node(result)
+        result = _run(function, [*map(TracedValue, inputs)], signature, _options(signature, fixed, options))
+        is_tuple = isinstance(result, tuple | list)
+        results = result if is_tuple else [result]
+        if not results or any(one is None for one in results):
+            raise Misuse(
+                f"returns {result!r}", "End it with a `return` of its result, or of a tuple of them."
+            )
+        values = tuple(map(float_node, results))
     trace_rule = None if rule is None else partial(_trace_rule, function, rule, signature, fixed, captured)
-    return Formula(signature.name, inputs, options, tuple(scope.noise), value, trace_rule)
+    return Formula(signature.name, inputs, options, tuple(scope.noise), values, trace_rule, is_tuple)
 
 
 def _trace_rule(
     function: Function, rule: Function, signature: Signature, fixed: Fixed, captured: Captured, op: Formula
 ) -> Rule:
-    dy = leaf("dy")
-    scope = Scope(op.name, (dy, *op.inputs))
+    dys = tuple(leaf("dy") for _ in op.values)
+    scope = Scope(op.name, (*dys, *op.inputs))
     with captured.as_at_first(), _tracing(scope, rule, f"The rule of `{op.name}`"):
-        result = _run(rule, (dy, *op.inputs), signature, _options(signature, fixed, op.options))
+        dy = tuple(map(TracedValue, dys)) if op.is_tuple else TracedValue(dys[0])
+        result = _run(
+            rule, (dy, *map(TracedValue, op.inputs)), signature, _options(signature, fixed, op.options)
+        )
         results = result if isinstance(result, tuple | list) else (result,)
         if len(results) != len(op.inputs):
             raise Misuse(
@@ -55,10 +60,10 @@ def _trace_rule(
         pairs = draws.paired(function, op.noise, scope.noise)
     shared = iter(substitute((node for node in gradients if node is not None), pairs))
     own = (draw.leaf for draw in scope.noise if draw.leaf not in pairs)
-    return Rule(dy, (*op.leaves, *own), tuple(None if node is None else next(shared) for node in gradients))
+    return Rule(dys, (*op.leaves, *own), tuple(None if node is None else next(shared) for node in gradients))
 
 
-def _run(function: Function, inputs: Sequence[Node], signature: Signature, options: dict[str, Any]) -> Any:
+def _run(function: Function, inputs: Sequence[Any], signature: Signature, options: dict[str, Any]) -> Any:
     flags = {name for name, value in options.items() if isinstance(value, bool)}
     if flags and (inverted := sorted(flags & inverted_parameters(function))):
         raise Misuse(
@@ -66,7 +71,7 @@ def _run(function: Function, inputs: Sequence[Node], signature: Signature, optio
             f"Write `not {inverted[0]}`.",
         )
     try:
-        return function(*map(TracedValue, inputs), **options)
+        return function(*inputs, **options)
     except TypeError as error:
         for name, value in options.items():
             if isinstance(value, str | None) and f"'{type(value).__name__}'" in str(error):

@@ -33,8 +33,8 @@ _OPERATOR_UFUNCS = {
     "bitwise_or": "or",
 }
 _ELEMENTWISE = (
-    "An op sees one element at a time, with no shape or dtype. Index or reduce outside the op, and pass the "
-    "result as another input."
+    "An op sees one element at a time, with no shape or dtype. To reduce, use `gs.sum`, `gs.mean`, "
+    "`gs.amax` or `gs.amin`. Do anything else outside the op, and pass the result as another input."
 )
 
 
@@ -167,7 +167,7 @@ def _instead_of(name: str) -> str:
     spelling = spelling_of(name)
     if spelling is not None:
         return f"An op has to run in every framework, so write `{spelling}`."
-    return f"Use operators and gradsmith's own functions: a reduction is not among them. {_ELEMENTWISE}"
+    return f"Use operators and gradsmith's own functions. {_ELEMENTWISE}"
 
 
 def _foreign(library: str, name: str) -> Misuse:

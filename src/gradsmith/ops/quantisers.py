@@ -2,8 +2,8 @@
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language import maths as gs
-from gradsmith.language.formats import FormatName, round_float
 from gradsmith.language.maths import Tensor
+from gradsmith.language.maths.formats import FormatName, round_float
 from gradsmith.runtime.op import op
 
 

@@ -71,6 +71,14 @@ class Backend(Protocol):
         """A shape for a message."""
         return tuple(shape)
 
+    def one_step(self, shape: Any, axis: int) -> Any:
+        """The shape with size 1 on the negative `axis`."""
+        return operands.one_step(shape, axis)
+
+    def is_long(self, size: Any) -> bool:
+        """Whether one of `sizes` counts as other than 1. An unknown size does."""
+        return not (isinstance(size, int) and size == 1)
+
     def outline(self, value: Tensor | float) -> Any:
         """What backward keeps of an input, to sum a gradient to its shape."""
         return self.shape_of(value)

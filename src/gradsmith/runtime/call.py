@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.program import Program
 from gradsmith.runtime.operands import Dtypes
 
@@ -20,6 +20,12 @@ class Task:
 
     def derived(self, graph: Graph, result: str) -> "Task":
         return Task(graph, self.compute, result, self.program, self.place)
+
+    @property
+    def result_dtypes(self) -> list[str]:
+        """For each output. A scan's last states stay in the compute dtype."""
+        finals = len(self.graph.finals) if isinstance(self.graph, Scan) else 0
+        return [self.result] * (len(self.graph.outputs) - finals) + [self.compute] * finals
 
     @property
     def constants(self) -> list[int]:

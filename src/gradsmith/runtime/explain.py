@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from gradsmith.compiler.differentiate import Backward
 from gradsmith.compiler.formats import FORMATS
-from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.graph import Graph, Node, Scan
 from gradsmith.compiler.plan import Plan
-from gradsmith.compiler.primitives import PRIMITIVES
+from gradsmith.compiler.primitives import PRIMITIVES, REDUCTIONS
 from gradsmith.compiler.program import Program
 from gradsmith.compiler.source import OPERATORS, Dialect, Names, listing
 from gradsmith.runtime.call import Call
@@ -24,6 +24,7 @@ LANGUAGE = Dialect(
         **OPERATORS,
         **{f"round_{name}": f"round_float(a, {name!r})" for name in FORMATS},
         "nearest": "nearest(a, ...)",
+        **{name: f"{name}(a, b, group=c)" for name in REDUCTIONS},
         "mod": "a % b",
         "floordiv": "a // b",
         "pow": "a ** b",
@@ -48,7 +49,9 @@ def explanation(call: Call, plan: Plan, path: str) -> str:
         *(s.leaf for t in backward.stages for s in t.sums),
     )
     named = {node: names.fresh(node.attr) for node in dict.fromkeys(leaves)}
-    results = [f"{name} = " for name in (names.fresh("y"), *(named[bit] for bit in plan.bits))]
+    graph = program.graph
+    ys = [names.fresh("y") for _ in range(graph.sequences if isinstance(graph, Scan) else len(graph.outputs))]
+    results = [f"{name} = " for name in (*ys, *(named[bit] for bit in plan.bits))]
 
     saved = [f"{named[program.graph.inputs[i]]}: {sizes[i]:,} bytes" for i in plan.saved if sizes[i]]
     saved += [f"{named[bit]}: {-(-math.prod(shape) // 8):,} bytes, at 1 bit an element" for bit in plan.bits]
@@ -65,6 +68,17 @@ def explanation(call: Call, plan: Plan, path: str) -> str:
 
 
 def _assignments(graph: Graph, targets: Sequence[str], named: dict[Node, str], names: Names) -> list[str]:
+    if isinstance(graph, Scan):
+        named.update({node: names.fresh(node.attr) for node in graph.states if node not in named})
+        nexts = [f"next {named[state]} = " for state in graph.states]
+        body = _assignments(graph.step, [*targets[: graph.sequences], *nexts], named, names)
+        finals = zip(targets[graph.sequences :], graph.finals, strict=False)
+        header = f"for each step{', from the last' * graph.is_reversed}:"
+        return [
+            header,
+            *(f"    {line}" for line in body),
+            *(to + named[graph.states[at]] for to, at in finals),
+        ]
     statements, results = listing(graph, LANGUAGE, [named[node] for node in graph.inputs], names)
     return [*statements, *(target + result for target, result in zip(targets, results, strict=True))]
 
@@ -84,9 +98,16 @@ def _backward(
         for node, _ in stage.sums:
             targets.append(f"{named[node]} {'+=' if node in written else '='} ")
             written.add(node)
-        lines += _assignments(stage.graph, targets, named, names)
-        for offset, (_, like) in enumerate(stage.sums, len(lines) - len(targets)):
-            if all(shapes[position] != shape for position in like):
-                lines[offset] += "  # summed over broadcast axes"
+        for line in _assignments(stage.graph, targets, named, names):
+            like = next(
+                (
+                    one.like
+                    for one, to in zip(stage.sums, targets, strict=True)
+                    if line.lstrip().startswith(to)
+                ),
+                None,
+            )
+            is_summed = like is not None and all(shapes[position] != shape for position in like)
+            lines.append(f"{line}  # summed over broadcast axes" if is_summed else line)
     without = [f"`{program.label(i)}`" for i in range(program.arity) if backward.gradients[i] is None]
     return [*lines, *([f"# no gradient for {', '.join(without)} in this call"] if without else [])]

@@ -24,7 +24,7 @@ def fenced(dialect: Dialect) -> Dialect:
         name: re.sub(r"\b[ab]\b", r"fence(\g<0>)", text) if PRIMITIVES[name].rounds else text
         for name, text in dialect.templates.items()
     }
-    return Dialect({**templates, "div": "fence(a) / divisor(b, a)"}, dialect.constant)
+    return Dialect({**templates, "div": "fence(a) / divisor(b, a)"}, dialect.constant, dialect.outline)
 
 
 def mended_for_xla(graph: Graph, dialect: Dialect) -> Graph:
@@ -43,7 +43,9 @@ def mended_for_xla(graph: Graph, dialect: Dialect) -> Graph:
         args = [new[arg] for arg in node.args]
         if node in deciding and node.op in ("add", "sub"):
             args = [_rounded_first(arg) for arg in args]
-        new[node] = _tanh(*args) if node.op == "tanh" else apply(node.op, *args) if args else node
+        new[node] = (
+            _tanh(*args) if node.op == "tanh" else Node(node.op, tuple(args), node.attr) if args else node
+        )
     return Graph(graph.name, graph.inputs, tuple(new[output] for output in outputs))
 
 

@@ -8,7 +8,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.kinds import framework_of
 from gradsmith.language.signature import REQUIRED
-from gradsmith.language.state import Buffer, Param, State
+from gradsmith.language.state import Buffer, Description, Param
 from gradsmith.runtime.op import definition_of
 
 # An option of this name is not an attribute of its own: it follows the layer's mode.
@@ -18,7 +18,7 @@ MODE = "training"
 class Bindings(NamedTuple):
     """A layer's attributes, each under the name of the op's own parameter."""
 
-    state: dict[str, State]  # for the framework to make tensors of
+    state: dict[str, Description]  # for the framework to make tensors of
     plain: dict[str, Any]  # numbers and existing parameters bound to inputs, and every other option
     axes: dict[str, int | None]  # for each bound input
 
@@ -44,8 +44,8 @@ def bindings(
         if is_taken(name):
             raise GradsmithError(f"{subject} would hide the layer's own `{name}`.\nRename it in the op.")
         if name in signature.inputs:
-            result.axes[name] = value._axis if isinstance(value, State) else None
-            if not isinstance(value, (State, numbers.Real, parameter)):
+            result.axes[name] = value._axis if isinstance(value, Description) else None
+            if not isinstance(value, (Description, numbers.Real, parameter)):
                 raise GradsmithError(
                     f"Input {subject} is bound to a `{type(value).__name__}`.\n"
                     f"Bind a number, a `gs.Param` to learn it, a `gs.Buffer` to keep it fixed, or an "
@@ -66,7 +66,7 @@ def bindings(
                 raise GradsmithError(
                     f"Option {subject} is bound to a tensor.\nBind a number or a `gs.Buffer`."
                 )
-        (result.state if isinstance(value, State) else result.plain)[name] = value
+        (result.state if isinstance(value, Description) else result.plain)[name] = value
     return result
 
 
@@ -113,10 +113,21 @@ def call_inputs(
     return {**given, **kwargs}
 
 
+def data_of(definition: Definition, inputs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that bound tensors line up with. That leaves out a scan's states, which lack an axis."""
+    states = () if definition.step is definition else definition.signature.states
+    return [value for name, value in inputs.items() if name not in states]
+
+
 def aligned_shape(
-    definition: Definition, name: str, shape: Sequence[int], axis: int | None, data: Sequence[int]
+    definition: Definition,
+    name: str,
+    shape: Sequence[int],
+    axis: int | None,
+    data: Sequence[int],
+    time: Any = None,
 ) -> tuple[int, ...]:
-    """The shape in which a bound tensor lines up with data of the shape `data`."""
+    """The shape in which a bound tensor lines up with data of the shape `data`. `time` is a scan's axis."""
     if len(shape) != 1:
         return tuple(shape)
     subject = f"`{name}` of `{definition.name}`"
@@ -129,7 +140,11 @@ def aligned_shape(
             f"{subject} has {shape[0]} elements for axis {axis}, and the data has shape {tuple(data)}.\n"
             f"Give it the size and axis of the data's channels."
         )
-    return (shape[0], *[1] * (len(data) - 1 - axis % len(data)))
+    following = range(axis % len(data) + 1, len(data))
+    # `axis` counts in the data's shape, and a scan's state lacks the time axis.
+    is_state = definition.step is not definition and name in definition.signature.states
+    time = time if is_state else None
+    return (shape[0], *(1 for other in following if time not in (other, other - len(data))))
 
 
 def _no_axis(subject: str, name: str, size: int) -> GradsmithError:

@@ -1,4 +1,4 @@
-"""`gs.op`: the object that users call."""
+"""`gs.op` and `gs.scan`: the objects that users call."""
 
 import functools
 import importlib
@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
 
-import numpy as np
-
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.language.definition import Definition
+from gradsmith.language.scans import AXIS, ScanDefinition
 from gradsmith.runtime.dispatch import entry_of, load, receiver
 
 if TYPE_CHECKING:
@@ -25,15 +24,15 @@ class _Unpicklable(GradsmithError, pickle.PicklingError):
 
 
 class Op(Generic[Parameters]):
-    """An elementwise operator with its gradient. Call it with tensors of any supported framework."""
+    """An operator with its gradient. Call it with tensors of any supported framework."""
 
     # Keras files hold this name.
     __module__ = "gradsmith"
     __name__: str
     __qualname__: str
 
-    def __init__(self, function: Callable[Parameters, Any]):
-        self._definition = Definition(function, self)
+    def __init__(self, function: Callable[Parameters, Any], *, widen: bool = False):
+        self._definition = Definition(function, self, widens=widen)
         self.__name__ = self.__qualname__ = self._definition.name
         functools.update_wrapper(self, function, updated=())
 
@@ -53,17 +52,22 @@ class Op(Generic[Parameters]):
 
     def with_grad(self, rule: Callable[..., Any]) -> "Op[Parameters]":
         """A copy of this op with another rule."""
-        copy: Op[Parameters] = Op(self._definition.function)
+        copy = self._without_rule()
         copy.grad(rule)
         # The copy will be pickled by the name that it gets where it is made.
         copy.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
         return copy
 
+    def _without_rule(self) -> "Op[Parameters]":
+        return Op(self._definition.function, widen=self._definition.widens)
+
     def vjp(self, dy: Any, /, *inputs: Any, **options: Any) -> tuple[Any, ...]:
-        """The gradient of each input for the upstream gradient `dy`, or None where there is none."""
-        if isinstance(dy, (np.floating, np.integer)):
-            dy = float(dy)  # a number, as it is among the inputs
-        return receiver((*inputs, dy), options).vjp(self._definition, dy, inputs, options)
+        """The gradient of each input for the upstream gradient `dy`, or None where there is none.
+
+        For an op that returns a tuple, `dy` is one too, with None for a result that is not used.
+        """
+        dys = dy if isinstance(dy, (tuple, list)) else (dy,)
+        return receiver((*inputs, *dys), options).vjp(self._definition, dy, inputs, options)
 
     def explain(self, /, *inputs: Any, **options: Any) -> str:
         """Both formulas, what is saved for backward, and which path this call takes and why."""
@@ -139,9 +143,50 @@ class Op(Generic[Parameters]):
         )
 
 
-def op(function: Callable[Parameters, Any]) -> Op[Parameters]:
-    """Makes an op of a function. Positional parameters are its inputs, and keyword-only ones its options."""
-    return Op(function)
+class ScanOp(Op[...]):
+    """A step, run along a time axis. `step` is one step by itself, as an ordinary op."""
+
+    def __init__(self, function: Callable[..., Any], axis: int):
+        super().__init__(function)
+        self.step: Op[...] = Op(function)
+        self.step.__qualname__ += ".step"
+        self._definition = ScanDefinition(self.step._definition, self, axis)
+
+    def _without_rule(self) -> "ScanOp":
+        return ScanOp(self._definition.function, self._definition.signature.defaults[AXIS])
+
+
+@overload
+def op(function: Callable[Parameters, Any], *, widen: bool = False) -> Op[Parameters]: ...
+
+
+@overload
+def op(*, widen: bool = False) -> Callable[[Callable[Parameters, Any]], Op[Parameters]]: ...
+
+
+def op(function: Any = None, *, widen: bool = False) -> Any:
+    """Makes an op of a function. Positional parameters are its inputs, and keyword-only ones its options.
+
+    With `@gs.op(widen=True)`, results stay in the dtype of the arithmetic, even for half-precision inputs.
+    """
+    return functools.partial(op, widen=widen) if function is None else Op(function, widen=bool(widen))
+
+
+@overload
+def scan(function: Callable[..., Any], *, axis: int = 0) -> ScanOp: ...
+
+
+@overload
+def scan(*, axis: int = 0) -> Callable[[Callable[..., Any]], ScanOp]: ...
+
+
+def scan(function: Any = None, *, axis: int = 0) -> Any:
+    """Makes an op that runs a function once for each index of a time axis.
+
+    A parameter whose default is a `gs.State` is carried from step to step. The function returns its results,
+    and then the next value of each state. The op also takes the options `axis` and `return_state`.
+    """
+    return functools.partial(scan, axis=axis) if function is None else ScanOp(function, axis)
 
 
 def definition_of(op: object, user: str) -> Definition:

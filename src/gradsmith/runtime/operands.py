@@ -73,8 +73,15 @@ def dtypes(program: Program, names: Sequence[str | None]) -> Dtypes:
                 f"{describe(program, position)} has the dtype {name}, and ops work on real numbers.\n"
                 f"Convert it to an integer or bool dtype, or one of {', '.join(FLOAT_DTYPES)}."
             )
-    floats = [name for name in names[: program.arity] if name is not None and name in FLOAT_DTYPES]
-    return Dtypes("float64" if "float64" in floats else "float32", floats[0] if floats else "float32")
+    # A scan's states come last, since they are in the compute dtype whatever the data's.
+    states = program.timing.states if program.timing else ()
+    inputs = [
+        *(name for at, name in enumerate(names[: program.arity]) if at not in states),
+        *(names[at] for at in states),
+    ]
+    floats = [name for name in inputs if name is not None and name in FLOAT_DTYPES]
+    compute = "float64" if "float64" in floats else "float32"
+    return Dtypes(compute, floats[0] if floats and not program.widens else compute)
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -87,6 +94,11 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
     return tuple(
         DYNAMIC if size == 1 and axis in dynamic else size for axis, size in enumerate(known, -len(known))
     )
+
+
+def one_step(shape: Sequence[Any], axis: int) -> Shape:
+    """`shape` with size 1 on the negative `axis`."""
+    return (*shape[:axis], 1, *shape[axis:][1:])
 
 
 def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
@@ -122,6 +134,13 @@ def wrong_dy(program: Program, dy: Any, shape: Sequence[int]) -> GradsmithError:
     )
 
 
+def wrong_dys(program: Program) -> GradsmithError:
+    return GradsmithError(
+        f"`{program.name}.vjp` needs a `dy` for each of the {len(program.graph.outputs)} result(s) of this "
+        f"call.\nPass them as a tuple, with None for a result that is not used."
+    )
+
+
 def option_needs_gradient(program: Program, position: int) -> GradsmithError:
     return GradsmithError(
         f"{describe(program, position)} requires grad, and options get no gradient.\n"
@@ -145,6 +164,10 @@ def warn_if_lost(program: Program, values: Sequence[Any], result: str) -> None:
 @per_graph
 def _warned(graph: Graph) -> set[tuple[int, str]]:
     return set()
+
+
+def unused(dys: Sequence[Any]) -> frozenset[int]:
+    return frozenset(index for index, dy in enumerate(dys) if dy is None)
 
 
 def usage(wanted: Iterable[int], shapes: Sequence[Shape], shape: Shape) -> Usage:

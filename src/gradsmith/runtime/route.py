@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gradsmith.compiler.differentiate import Stage, Usage
-from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate
+from gradsmith.compiler.graph import Graph, Node, Scan
 from gradsmith.compiler.plan import plan, plan_without_bits
+from gradsmith.kernels import runs
 from gradsmith.kernels.layout import Frame
 from gradsmith.runtime import operands
 from gradsmith.runtime.operands import Shape
@@ -45,7 +46,17 @@ class Pass:
         """With outputs of the inputs' broadcast shape, laid out like the first input that has that shape."""
         shape = operands.broadcast([spec.shape for spec in inputs])
         frame = Frame.like(shape, next((spec.strides for spec in inputs if spec.shape == shape), None))
-        return Pass(graph, compute, frame, inputs, [Spec(shape, result)] * len(graph.outputs))
+        outputs = [Spec(shape, result)] * len(graph.outputs)
+        if isinstance(graph, Scan):
+            outputs[graph.sequences :] = [Spec(operands.one_step(shape, graph.axis), compute)] * len(
+                graph.finals
+            )
+        return Pass(graph, compute, frame, inputs, outputs)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no kernel can do its reductions, if none can."""
+        return runs.obstacle(self.graph, self.frame)
 
     def usage(self, wanted: Iterable[int] = ()) -> Usage:
         return operands.usage(wanted, [spec.shape for spec in self.inputs], self.frame.shape)
@@ -63,10 +74,18 @@ class Route:
     """
 
     def __init__(self, work: Pass, wanted: Iterable[int], dtypes: Sequence[str], *, with_bits: bool):
-        self.work, self.dtypes = work, dtypes
-        self.plan = (plan if with_bits else plan_without_bits)(work.graph, work.usage(wanted))
+        self.work, self.wanted, self.dtypes = work, frozenset(wanted), dtypes
+        self.unused: frozenset[int] = frozenset()
+        self.plan = (plan if with_bits else plan_without_bits)(work.graph, work.usage(self.wanted))
         bits = [Spec(work.frame.shape, BITS)] * len(self.plan.bits)
         self.forward = replace(work, graph=self.plan.forward, outputs=[*work.outputs, *bits])
+
+    def without(self, unused: frozenset[int]) -> "Route":
+        """The same forward, with a backward for when the results at `unused` have no `dy`."""
+        other = Route(self.work, self.wanted, self.dtypes, with_bits=False)
+        backward = differentiate(self.work.graph, self.work.usage(self.wanted)._replace(unused=unused))
+        other.plan, other.unused = replace(self.plan, backward=backward), unused
+        return other
 
     @cached_property
     def given(self) -> dict[Node, Spec]:
@@ -74,11 +93,16 @@ class Route:
         work, planned = self.work, self.plan
         saved = {work.graph.inputs[position]: work.inputs[position] for position in planned.saved}
         bits = dict.fromkeys(planned.bits, Spec(work.frame.shape, BITS))
-        return {**dict(zip(planned.backward.dys, work.outputs, strict=True)), **saved, **bits}
+        dys = {dy: work.outputs[i] for i, dy in enumerate(planned.backward.dys) if i not in self.unused}
+        return {**dys, **saved, **bits}
 
     @cached_property
     def stages(self) -> dict[Stage, Pass]:
-        work, backward = self.work, self.plan.backward
+        return self.passes(self.plan.backward)
+
+    def passes(self, backward: Backward) -> dict[Stage, Pass]:
+        """For the plan's backward, or another form of it."""
+        work = self.work
         specs, passes = dict(self.given), {}
         for stage in backward.stages:
             for node, like in stage.sums:
@@ -87,7 +111,7 @@ class Route:
                 shape = operands.broadcast([work.inputs[position].shape for position in like])
                 specs[node] = Spec(shape, work.compute if finished is None else self.dtypes[finished])
             inputs = [specs[node] for node in stage.graph.inputs]
-            is_first = stage.graph.inputs[0] in backward.dys
+            is_first = isinstance(stage.graph, Scan) or stage.graph.inputs[0] in backward.dys
             frame = work.frame if is_first else Frame.like(inputs[0].shape, None)
             outputs = [specs[node] for node, _ in stage.sums]
             passes[stage] = Pass(stage.graph, work.compute, frame, inputs, outputs)

@@ -12,17 +12,27 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
-from gradsmith.compiler.differentiate import Stage
-from gradsmith.compiler.graph import Graph, Node, leaf
+from gradsmith.compiler.differentiate import Stage, with_history_inside
+from gradsmith.compiler.graph import Graph, Node, Scan, leaf
+from gradsmith.kernels import runs
 from gradsmith.kernels.layout import ITEM_SIZE, Access, Frame, Kind
+from gradsmith.runtime.operands import one_step
 from gradsmith.runtime.route import BITS, NUMBER, Pass, Route, Spec
 
 # A step, or a whole schedule, as a function from a sequence of values to a sequence of new ones.
 Runner = Callable[[Sequence[Any]], Sequence[Any]]
-# Whether one kernel can write all these outputs, some of which are sums.
-CanSum = Callable[[Sequence[Access]], bool]
+
+
+class Kernels(NamedTuple):
+    """What the kernels that will run a schedule can do. The defaults are the CPU's."""
+
+    # Whether one kernel can write all these outputs, some of which are sums.
+    can_sum: Callable[[Sequence[Access]], bool] = lambda outputs: True
+    reduce: bool = True  # if not, a graph with reductions stays one loop, for the framework's operators
+    replay: bool = True  # whether a scan's backward recovers the states by itself
 
 
 class Loop(NamedTuple):
@@ -65,34 +75,44 @@ class Schedule(NamedTuple):
     results: tuple[int | None, ...]
 
 
-def of_pass(work: Pass, can_sum: CanSum | None = None) -> Schedule:
+def of_pass(work: Pass, kernels: Kernels) -> Schedule:
     """From the pass's inputs to its outputs. The frame must not be empty."""
-    builder = _Builder(work.inputs, can_sum)
+    builder = _Builder(work.inputs, kernels)
     return builder.finished(builder.add(work, range(len(work.inputs))))
 
 
-def of_backward(route: Route, given: Mapping[Node, Spec], can_sum: CanSum | None = None) -> Schedule:
+def of_backward(route: Route, given: Mapping[Node, Spec], kernels: Kernels) -> Schedule:
     """From the leaves of `route.given`, in the order and layouts of `given`, to each input's gradient."""
-    builder = _Builder(given.values(), can_sum)
+    backward = with_history_inside(route.plan.backward) if kernels.replay else route.plan.backward
+    builder, passes = _Builder(given.values(), kernels), route.passes(backward)
 
     # A value is a tuple of terms here, so `Backward.run` adds two by joining them.
     def add_stage(stage: Stage, inputs: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         totals = [builder.total(terms, route.work.compute) for terms in inputs]
-        return [(value,) for value in builder.add(route.stages[stage], totals)]
+        return [(value,) for value in builder.add(passes[stage], totals)]
 
     known: dict[Node, tuple[int, ...]] = {node: (value,) for value, node in enumerate(given)}
-    gradients = route.plan.backward.run(known, add_stage)
-    pairs = zip(gradients, route.dtypes, strict=True)
+    pairs = zip(backward.run(known, add_stage), route.dtypes, strict=True)
     return builder.finished(
         [None if terms is None else builder.total(terms, dtype) for terms, dtype in pairs]
     )
 
 
-def _access(frame: Frame, spec: Spec) -> Access | None:
+def _reach(work: Pass, spec: Spec) -> tuple[Access | None, Spec]:
+    """How the pass's kernel reaches an operand if it can, and the shape in which it surely could."""
     if spec.dtype in (NUMBER, BITS):
-        return Access(Kind.NUMBER if spec.dtype == NUMBER else Kind.BITS)
-    strides = spec.strides or Frame.like(spec.shape, None).dense_strides(spec.shape)
-    return frame.access(spec.shape, strides, spec.dtype)
+        return Access(Kind.NUMBER if spec.dtype == NUMBER else Kind.BITS), spec
+    frame, shape = work.frame, spec.shape
+    strides = spec.strides or Frame.like(shape, None).dense_strides(shape)
+    if isinstance(scan := work.graph, Scan):
+        if len(shape) >= -scan.axis and shape[scan.axis] > 1 and strides[scan.axis]:
+            is_dense = frame.access(shape, strides, spec.dtype) == Access(Kind.FULL, spec.dtype)
+            return Access(Kind.SEQUENCE, spec.dtype) if is_dense else None, _dense(
+                frame, frame.shape, spec.dtype
+            )
+        frame = frame.one_step(scan.axis)
+        shape = one_step(shape, scan.axis) if len(shape) >= -scan.axis else shape
+    return frame.access(shape, strides, spec.dtype), _dense(frame, frame.shape, spec.dtype)
 
 
 def _dense(frame: Frame, shape: tuple[int, ...], dtype: str) -> Spec:
@@ -100,8 +120,8 @@ def _dense(frame: Frame, shape: tuple[int, ...], dtype: str) -> Spec:
 
 
 class _Builder:
-    def __init__(self, inputs: Iterable[Spec], can_sum: CanSum | None):
-        self._specs, self._can_sum = list(inputs), can_sum
+    def __init__(self, inputs: Iterable[Spec], kernels: Kernels):
+        self._specs, self._kernels = list(inputs), kernels
         self._steps: list[Step] = []
 
     def finished(self, results: Iterable[int | None]) -> Schedule:
@@ -109,25 +129,17 @@ class _Builder:
 
     def add(self, work: Pass, values: Iterable[int]) -> list[int]:
         """Adds the steps that run `work` on `values`, and returns its outputs."""
-        frame, whole = work.frame, _dense(work.frame, work.frame.shape, work.compute)
-        inputs, reads = zip(*(self._readable(work, *pair) for pair in enumerate(values)), strict=True)
-        written: list[Spec] = []
-        writes: list[Access] = []
-        for shape, dtype, _ in work.outputs:
-            spec = _dense(frame, shape, dtype)
-            access = _access(frame, spec)
-            if access is None or (self._can_sum and not self._can_sum([*writes, access])):
-                spec, access = whole, Access(Kind.FULL, work.compute)
-            written.append(spec)
-            writes.append(access)
-        outputs = [self._new(spec) for spec in written]
-        fitted = replace(work, inputs=[self._specs[value] for value in inputs], outputs=written)
-        self._steps.append(Loop(inputs, tuple(outputs), fitted, reads, tuple(writes)))
-        for index, (source, target) in enumerate(zip(written, work.outputs, strict=True)):
-            if source[:2] != target[:2]:
-                large, outputs[index] = outputs[index], self._new(target)
-                self._steps.append(Reduce((large,), (outputs[index],), source, target))
-        return outputs
+        inputs = [self._readable(work, *pair) for pair in enumerate(values)]
+        if not self._kernels.reduce or not runs.runs_in(work.graph) or work.obstacle:
+            return self._loop(work, inputs)
+        earlier, last = runs.split(work.graph, work.frame)
+        for graph, reductions in earlier:
+            specs = [Spec(runs.collapsed(node.attr, work.frame), work.compute) for node in reductions]
+            statistics = self._loop(
+                replace(work, graph=graph, outputs=specs), inputs, [one.op for one in reductions]
+            )
+            inputs += [self._readable(work, 0, value) for value in statistics]
+        return self._loop(replace(work, graph=last), inputs)
 
     def total(self, terms: Sequence[int], dtype: str) -> int:
         """The sum of the terms. A single term already has the right dtype."""
@@ -136,15 +148,42 @@ class _Builder:
         specs = [self._specs[term] for term in terms]
         return self.add(Pass.over(_sum_of(len(terms)), specs[0].dtype, specs, dtype), terms)[0]
 
+    def _loop(
+        self, work: Pass, inputs: Sequence[tuple[int, Access]], statistics: Sequence[str] = ()
+    ) -> list[int]:
+        written: list[Spec] = []
+        writes: list[Access] = []
+        for (shape, dtype, _), statistic in zip(work.outputs, statistics or repeat(""), strict=False):
+            spec = _dense(work.frame, shape, dtype)
+            access, whole = _reach(work, spec)
+            if access is None or not (statistic or self._kernels.can_sum([*writes, access])):
+                spec = whole._replace(dtype=work.compute)
+                access, _ = _reach(work, spec)
+            assert access is not None
+            written.append(spec)
+            writes.append(access._replace(statistic=statistic))
+        outputs = [self._new(spec) for spec in written]
+        values, reads = zip(*inputs, strict=True)
+        fitted = replace(work, inputs=[self._specs[value] for value in values], outputs=written)
+        self._steps.append(Loop(values, tuple(outputs), fitted, reads, tuple(writes)))
+        for index, (source, target) in enumerate(zip(written, work.outputs, strict=True)):
+            if source[:2] != target[:2]:
+                large, outputs[index] = outputs[index], self._new(target)
+                self._steps.append(Reduce((large,), (outputs[index],), source, target))
+        return outputs
+
     def _readable(self, work: Pass, position: int, value: int) -> tuple[int, Access]:
-        frame, source = work.frame, self._specs[value]
-        if access := _access(frame, source):
+        source, graph = self._specs[value], work.graph
+        if isinstance(graph, Scan) and source.dtype != NUMBER and not graph.reads(graph.inputs[position]):
+            return value, Access(Kind.UNREAD)
+        if access := _reach(work, source)[0]:
             return value, access
         # A dense copy may be enough. If not, broadcast it too.
-        dtype = source.dtype if source.dtype in ITEM_SIZE else work.compute
-        target = _dense(frame, source.shape, dtype)
-        if (access := _access(frame, target)) is None:
-            target, access = _dense(frame, frame.shape, dtype), Access(Kind.FULL, dtype)
+        target = _dense(work.frame, source.shape, source.dtype if source.dtype in ITEM_SIZE else work.compute)
+        access, whole = _reach(work, target)
+        if access is None:
+            target, (access, _) = whole, _reach(work, whole)
+        assert access is not None
         copy = self._new(target)
         self._steps.append(Expand((value,), (copy,), source, target, work.label(position)))
         return copy, access

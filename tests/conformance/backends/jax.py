@@ -18,6 +18,7 @@ class Jax(Backend):
 
     name = "jax"
     layers = False
+    long_scans = True
     rounds_each_step = False
     flushes_denormals = True
     random_ops = 16
@@ -52,9 +53,9 @@ class Jax(Backend):
             )
         return Outcome(self.array(y), tuple(self.array(gradients.get(i)) for i in range(len(inputs))))
 
-    def second_derivative(self, op, x):
-        first = jax.grad(lambda x: op(x).sum())
-        return self.array(jax.jit(jax.grad(lambda x: first(x).sum()))(x))
+    def second_derivative(self, op, x, *others):
+        first = jax.grad(lambda inputs: op(*inputs).sum())
+        return self.array(jax.jit(jax.grad(lambda inputs: first(inputs)[0].sum()))((x, *others))[0])
 
 
 BACKENDS = [Jax()]

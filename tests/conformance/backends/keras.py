@@ -13,12 +13,12 @@ from tests.conformance.backends.tensorflow import TensorFlow
 class Keras(TensorFlow):
     name = "keras"
     layers = True
-    catalogue = False
+    catalogue = functions = False
     random_ops = 16
 
     def run(self, op, *inputs, dy=None, **options):
         def through_layer(*given, training=None, **options):
-            named = dict(zip(op._definition.signature.inputs, given, strict=True))
+            named = dict(zip(op._definition.signature.inputs, given, strict=False))
             tensors = [named.pop(name) for name, value in list(named.items()) if tf.is_tensor(value)]
             return gs.keras.Layer(op, autocast=False, **named, **options)(*tensors, training=training)
 

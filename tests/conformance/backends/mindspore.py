@@ -49,7 +49,8 @@ class MindSpore(Backend):
 
     def __init__(self, mode, path, **abilities):
         self.name, self.mode, self.path = f"mindspore-{mode}-{path}", mode, path
-        self.eager = mode == "pynative"
+        self.eager = self.scans = mode == "pynative"
+        self.long_scans = self.eager and path == "kernels"
         vars(self).update(abilities)
 
     def tensor(self, array):
@@ -117,7 +118,10 @@ class MindSpore(Backend):
             self.array(y), tuple(self.array(found[id(x)]) if is_float(x) else None for x in inputs)
         )
 
-    def second_derivative(self, op, x):
+    def second_derivative(self, op, x, *others):
+        if others:
+            return self.second_of_two(op, x, *others)
+
         def second(x):
             return ms.grad(ms.grad(value))(x)
 
@@ -126,6 +130,19 @@ class MindSpore(Backend):
 
         with self.running([x]):
             return self.array((ms.jit(second) if self.mode == "jit" else second)(self.tensor(x)))
+
+    def second_of_two(self, op, x, w):
+        def value(x, w):
+            return op(x, w)
+
+        def first(x, w):
+            return ms.grad(value, (0, 1))(x, w)[0]
+
+        def second(x, w):
+            return ms.grad(first, (0, 1))(x, w)[0]
+
+        with self.running([x]):
+            return self.array((ms.jit(second) if self.mode == "jit" else second)(*map(self.tensor, (x, w))))
 
     def layer(self, op, **arguments):
         return MindSporeModel(self, gs.mindspore.Layer(op, **arguments))

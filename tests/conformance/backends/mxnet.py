@@ -64,7 +64,7 @@ class MXNet(Backend):
         self.path, self.eager = path, not hybridized
         # Built-in operators multiply `dy` by a whole slope, so a gradient's factors come in another order.
         self.rounds_each_step = path == "kernels"
-        self.catalogue = self.eager
+        self.catalogue = self.scans = self.eager
         self.random_ops = 16 if hybridized else 48
         if path == "kernels":
             self.sizes = (1, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 1025, 8191, 8193, 40_001)

@@ -8,7 +8,7 @@ from tests.conformance.backend import Backend, Outcome, assert_same, is_float
 class NumPy(Backend):
     name = "numpy"
     dtypes = ("float16", "float32", "float64")
-    layers = second_order = False
+    layers = second_order = functions = False
 
     def tensor(self, array):
         return array
@@ -29,7 +29,7 @@ class NumPy(Backend):
             if isinstance(now, np.ndarray):
                 assert_same(now, then)
         return Outcome(
-            value, tuple(g if is_float(x) else None for g, x in zip(gradients, inputs, strict=True))
+            value, tuple(g if is_float(x) else None for g, x in zip(gradients, inputs, strict=False))
         )
 
 

@@ -41,25 +41,25 @@ class TensorFlow(Backend):
             assert_same(self.array(tensor), array)
         return Outcome(self.array(y), tuple(self.array(gradients.get(i)) for i in range(len(inputs))))
 
-    def second_derivative(self, op, x):
-        def second(x):
+    def second_derivative(self, op, x, *others):
+        def second(x, *others):
             with tf.GradientTape() as outer:
-                outer.watch(x)
+                outer.watch([x, *others])
                 with tf.GradientTape() as inner:
-                    inner.watch(x)
-                    y = op(x)
-                first = inner.gradient(y, x)
+                    inner.watch([x, *others])
+                    y = op(x, *others)
+                first = inner.gradient(y, [x, *others])[0]
             return outer.gradient(first, x, unconnected_gradients="zero")
 
-        x = self.tensor(x)
-        return self.array(self.staged(second, [x], op)(x))
+        tensors = [*map(self.tensor, (x, *others))]
+        return self.array(self.staged(second, tensors, op)(*tensors))
 
 
 class Function(TensorFlow):
     """A graph that knows no size, for Grappler to rewrite."""
 
     name = "tensorflow-function"
-    eager = catalogue = xla = False
+    eager = catalogue = fixed_sizes = xla = False
     random_ops = 16
 
     def __init__(self):
@@ -76,7 +76,7 @@ class Function(TensorFlow):
 
 class Xla(Function):
     name = "tensorflow-xla"
-    xla = True
+    xla = long_scans = True
     rounds_each_step = reseeds = False
 
 

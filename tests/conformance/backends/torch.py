@@ -26,7 +26,7 @@ class Torch(Backend):
     sizes = (1, 7, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 1025, 8191, 8193, 40_001)
 
     def __init__(self, path):
-        self.name, self.path = f"torch-{path}", path
+        self.name, self.path, self.long_scans = f"torch-{path}", path, path == "kernels"
 
     def tensor(self, array):
         dtype = getattr(torch, array.dtype.name)
@@ -67,10 +67,10 @@ class Torch(Backend):
                 assert_same(self.array(tensor), array)
         return Outcome(self.array(y), tuple(self.array(getattr(x, "grad", None)) for x in given))
 
-    def second_derivative(self, op, x):
-        x = self.tensor(x).requires_grad_()
+    def second_derivative(self, op, x, *others):
+        x, *others = (self.tensor(one).requires_grad_() for one in (x, *others))
         with gs.config(kernels=self.path == "kernels"):
-            (first,) = torch.autograd.grad(op(x).sum(), x, create_graph=True)
+            first, *_ = torch.autograd.grad(op(x, *others).sum(), (x, *others), create_graph=True)
             # Adding zero gives even a constant gradient a history.
             (second,) = torch.autograd.grad((first + (x - x.detach()) * 0).sum(), x)
         return self.array(second)
@@ -104,9 +104,10 @@ class Transformed(Torch):
             assert_same(self.array(tensor), inputs[position])
         return Outcome(self.array(y), tuple(self.array(gradients.get(i)) for i in range(len(inputs))))
 
-    def second_derivative(self, op, x):
-        first = torch.func.grad(lambda x: op(x).sum())
-        return self.array(torch.func.grad(lambda x: first(x).sum())(self.tensor(x)))
+    def second_derivative(self, op, x, *others):
+        first = torch.func.grad(lambda inputs: op(*inputs).sum())
+        second = torch.func.grad(lambda inputs: first(inputs)[0].sum())
+        return self.array(second([*map(self.tensor, (x, *others))])[0])
 
 
 class Compiled(Torch):
@@ -114,6 +115,7 @@ class Compiled(Torch):
 
     sizes = (33,)
     random_ops = 12
+    long_scans = True
     eager = second_order = catalogue = False
 
     def __init__(self):

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.frameworks.torch.fused import eager, launch, steps, threads
+from gradsmith.frameworks.torch.eager import calls as eager
+from gradsmith.frameworks.torch.fused import launch, steps, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only

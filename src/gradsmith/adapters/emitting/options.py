@@ -40,6 +40,11 @@ class Variant(NamedTuple):
 
 def variants(definition: Definition) -> list[Variant]:
     """The defaults come first. A combination that the op itself refuses is left out."""
+    if definition.step is not definition:
+        raise GradsmithError(
+            f"The scan `{definition.name}` cannot be emitted.\nEmit `{definition.name}.step`, and loop over "
+            f"it."
+        )
     parameters = read_signature(definition.function).parameters
     choices = {name: _choices(definition, parameters[name]) for name in definition.signature.options}
     if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
@@ -58,7 +63,13 @@ def variants(definition: Definition) -> list[Variant]:
 
 def _variant(definition: Definition, options: dict[str, Any]) -> Variant:
     fixed = tuple(None if value is NUMBER else (type(value), value) for value in options.values())
-    return Variant(options, definition.formula(fixed), definition.program(fixed))
+    program = definition.program(fixed)
+    if program.is_tuple or program.reduces or program.widens:
+        raise GradsmithError(
+            f"`{definition.name}` cannot be emitted: it has several results, a reduction or "
+            f"`widen=True`.\nKeep its own definition."
+        )
+    return Variant(options, definition.formula(fixed), program)
 
 
 def _first_variant(definition: Definition, options: dict[str, Any]) -> Variant:

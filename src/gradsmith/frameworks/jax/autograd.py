@@ -17,9 +17,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradsmith.compiler.differentiate import Usage, differentiate, tangents
-from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.memo import per_graph
-from gradsmith.frameworks.jax import portable
+from gradsmith.frameworks.jax import portable, scans
 from gradsmith.runtime.call import Task
 from gradsmith.runtime.portable import Portable
 
@@ -43,8 +43,11 @@ PORTABLE = Portable(run, _sum_to, portable.rounded)
 @per_graph
 def _differentiable(graph: Graph, task: Task) -> Callable[..., list[Array]]:
     def value(*values: Array) -> list[Array]:
-        results = portable.evaluate(task.graph, values, task.compute)
-        return [portable.rounded(result, task.result) for result in results]
+        if isinstance(graph, Scan):
+            results = scans.evaluate(graph, values, task.compute)
+        else:
+            results = portable.evaluate(graph, values, task.compute)
+        return [*map(portable.rounded, results, task.result_dtypes)]
 
     value.__name__ = value.__qualname__ = task.graph.name
     wrapped = jax.custom_jvp(value)
@@ -93,18 +96,24 @@ def _forward_mode(*operands: Array, linear: _Linear) -> list[Array]:
 
 
 def _types(*kinds: Any, linear: _Linear) -> list[Any]:
-    traced = jax.make_jaxpr(lambda *operands: portable.broadcast(operands, linear.task.result))(*kinds)
-    return list(traced.out_avals) * len(linear.task.graph.outputs)
+    task = linear.task
+
+    def like(*operands: Array) -> list[Array]:
+        arrays = [portable.broadcast(operands, dtype) for dtype in task.result_dtypes]
+        if isinstance(scan := task.graph, Scan):
+            arrays[scan.sequences :] = [scans.one_step(one, scan.axis) for one in arrays[scan.sequences :]]
+        return arrays
+
+    return list(jax.make_jaxpr(like)(*kinds).out_avals)
 
 
 def _transposed(dys: Sequence[Any], *operands: Any, linear: _Linear) -> list[Array | None]:
     if all(isinstance(dy, ad.Zero) for dy in dys):
         return [None] * len(operands)
     values, directions = linear.split(operands)
-    filled = [ad.zeros_like_aval(dy.aval) if isinstance(dy, ad.Zero) else dy for dy in dys]
-    task = linear.task
-    backward = differentiate(task.graph, usage(linear.moving))
-    known = dict(zip((*backward.dys, *task.graph.inputs), (*filled, *values), strict=True))
+    task, unused = linear.task, frozenset(index for index, dy in enumerate(dys) if isinstance(dy, ad.Zero))
+    backward = differentiate(task.graph, usage(linear.moving)._replace(unused=unused))
+    known = dict(zip((*backward.dys, *task.graph.inputs), (*dys, *values), strict=True))
     found = PORTABLE.gradients(task, backward, known, values, [task.compute] * len(values))
     results: list[Array | None] = [None] * len(linear.kept)
     for position, direction in zip(linear.moving, directions, strict=True):
@@ -125,7 +134,7 @@ def _differentiated(operands: Sequence[Array], directions: Sequence[Any], *, lin
 
 
 def _batched(operands: Sequence[Array], axes: Sequence[int | None], *, linear: _Linear) -> Any:
-    """To an elementwise graph a batch is just one more axis, in front of all that broadcast."""
+    """To a graph a batch is just one more axis, in front of all that broadcast."""
     rank = max(jnp.ndim(operand) - (axis is not None) for operand, axis in zip(operands, axes, strict=True))
     aligned = [
         operand

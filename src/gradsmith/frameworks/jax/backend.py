@@ -80,8 +80,10 @@ class _Jax(Entry):
         array = portable.number(dy, compute) if isinstance(dy, float) else dy.astype(compute)
         if self.broadcast([array.shape, call.shape]) != call.shape:
             raise ValueError
-        arrays = [value for value in call.values if type(value) is not float]
-        return portable.spread(jnp.broadcast_to(array, call.shape), portable.broadcast(arrays, compute))
+        like = portable.broadcast([value for value in call.values if type(value) is not float], compute)
+        whole = jnp.broadcast_to(array, call.shape)
+        # A scan's last state has the shape of one step.
+        return portable.spread(whole, like) if like.shape == call.shape else whole
 
     def path(self, call: Call) -> str:
         return "portable, because XLA fuses JAX's own operators. Under `jit` it also chooses what to keep"

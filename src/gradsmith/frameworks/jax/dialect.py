@@ -1,4 +1,7 @@
-"""How JAX spells each primitive. The source needs `jnp`, `lax`, `floats.py`, and `number` for a 0-d array."""
+"""How JAX spells each primitive.
+
+The source needs `jnp`, `lax`, `floats.py`, `reduced` and `number`, which makes a 0-d array.
+"""
 
 from gradsmith.compiler import source
 
@@ -6,6 +9,7 @@ _IN_JNP = "abs sqrt floor ceil round trunc exp expm1 log log1p tanh sin cos atan
 DIALECT = source.Dialect(
     {
         **source.OPERATORS,
+        **source.REDUCED,
         **{name: f"jnp.{name}(a)" for name in _IN_JNP.split()},
         "sigmoid": "lax.logistic(a)",
         "erf": "lax.erf(a)",

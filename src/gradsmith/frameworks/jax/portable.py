@@ -44,11 +44,35 @@ def _function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
     scope = {
         "jnp": jnp,
         "lax": lax,
+        "reduced": reduced,
         "divisor": _divisor,
         "exponent_of": exponent_of,
         "power_of_two": power_of_two,
     }
     return source.function(mended_for_xla(graph, _FENCED), _FENCED, scope, ["number", "fence"])
+
+
+def reduced(kind: str, value: Array, axes: tuple[int, ...], group: int | None, frame: Sequence[Any]) -> Array:
+    """The sum or the amax of each run of `value`, in a graph whose inputs have the shapes `frame`."""
+    shape = jnp.broadcast_shapes(*frame)
+    along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
+    value = spread(value, jnp.zeros(along, value.dtype))
+    neutral = 0 if kind == "sum" else -np.inf
+
+    def over(value: Array, axes: tuple[int, ...]) -> Array:
+        if kind == "sum":
+            return jnp.sum(value, axes, keepdims=True)
+        # XLA's own maximum may drop a NaN.
+        largest = jnp.max(value, axes, keepdims=True, initial=neutral)
+        return jnp.where(jnp.isnan(value).any(axes, keepdims=True), np.nan, largest)
+
+    if group is None:
+        return over(value, axes)
+    last, length = jnp.moveaxis(value, axes[0], -1), shape[axes[0]]
+    padded = jnp.pad(last, [(0, 0)] * (last.ndim - 1) + [(0, -length % group)], constant_values=neutral)
+    runs = padded.reshape(*last.shape[:-1], padded.shape[-1] // group, group)
+    repeated = jnp.broadcast_to(over(runs, (-1,)), runs.shape).reshape(padded.shape)
+    return jnp.moveaxis(repeated[..., :length], -1, axes[0])
 
 
 def spread(value: Array, like: Array) -> Array:

@@ -12,7 +12,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.keras import saving
 from gradsmith.language.introspection import read_signature
-from gradsmith.language.state import Buffer, Param, State
+from gradsmith.language.state import Buffer, Description, Param
 from gradsmith.runtime import layers
 from gradsmith.runtime.dispatch import entry_of
 from gradsmith.runtime.op import Op, definition_of
@@ -43,7 +43,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         )
         self.op = op
         self.supports_masking = True
-        self._is_in_graph = False
+        self._is_in_graph, self._results = False, 1
         # The other backends have a global generator.
         self._seeds = keras.random.SeedGenerator() if keras.backend.backend() == "jax" else None
         state, plain, axes = layers.bindings(
@@ -57,7 +57,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         self._descriptions, self._axes = {**state, **shared}, axes
         self._arguments: frozenset[str] = frozenset({*plain, *state})
 
-    def _variable(self, name: str, state: State) -> Any:
+    def _variable(self, name: str, state: Description) -> Any:
         return self.add_weight(
             name=name,
             shape=state._value.shape,
@@ -119,14 +119,17 @@ class Layer(keras.Layer):  # type: ignore[misc]
             if name in self._axes or isinstance(getattr(self, name, None), keras.Variable)
         ]
         operands = layers.call_inputs(definition, bound, args, kwargs)
-        data = _widest([value.shape for value in operands.values() if keras.ops.is_tensor(value)])
+        data = _widest(
+            [value.shape for value in layers.data_of(definition, operands) if keras.ops.is_tensor(value)]
+        )
         operands.update({name: self._aligned(name, data) for name in bound})
         for name in signature.options:
             operands[name] = bool(training) if name == layers.MODE else as_operand(getattr(self, name))
         if self._seeds is not None and definition.bind((), operands)[0].noise:
             operands.setdefault("key", self._seeds.next())
         result = self.op(**operands)
-        if not self._is_in_graph and _is_in_graph(result):
+        self._results = len(result) if isinstance(result, tuple) else 1
+        if not self._is_in_graph and _is_in_graph(keras.tree.flatten(result)[0]):
             self._is_in_graph = True
         return result
 
@@ -137,7 +140,9 @@ class Layer(keras.Layer):  # type: ignore[misc]
         if axis is not None and -len(data) <= axis < len(data) and data[axis] is None:
             data = [*data]
             data[axis] = value.shape[0]
-        shape = layers.aligned_shape(self.op._definition, name, value.shape, axis, data)
+        shape = layers.aligned_shape(
+            self.op._definition, name, value.shape, axis, data, getattr(self, "axis", None)
+        )
         return value if len(shape) == 1 else keras.ops.reshape(value, shape)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,11 +151,19 @@ class Layer(keras.Layer):  # type: ignore[misc]
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
-        return self.compute_output_spec(inputs).shape
+        return keras.tree.map_structure(lambda spec: spec.shape, self.compute_output_spec(inputs))
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         masks = [mask for mask in keras.tree.flatten(previous_mask) if mask is not None]
-        return reduce(keras.ops.logical_and, masks) if masks else None
+        if not masks:
+            return None
+        # Keras pairs the results with these in order. A scan's last states have no time axis, and get none.
+        step = self.op._definition.step
+        count = self._results - len(step.signature.states) * (
+            step is not self.op._definition and self.return_state
+        )
+        mask = reduce(keras.ops.logical_and, masks)
+        return mask if self._results == 1 else [mask] * count + [None] * (self._results - count)
 
     def get_config(self) -> dict[str, Any]:
         arguments = {name: self._argument_config(name) for name in sorted(self._arguments)}
@@ -175,7 +188,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         else:
             layer = cls(**others)  # type: ignore[call-arg]
             for name, value in arguments.items():
-                if not isinstance(value, State):
+                if not isinstance(value, Description):
                     setattr(layer, name, value)
         layer.autocast = config.get("autocast", True)
         return layer
@@ -206,7 +219,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
         return {**bound, **{str(index): variable for index, variable in enumerate(others)}}
 
 
-def _described(variable: Any) -> State:
+def _described(variable: Any) -> Description:
     """A variable that was made elsewhere, for the config. A file cannot say that two layers share one."""
     value = keras.ops.convert_to_numpy(variable)
     return (Param if variable.trainable else Buffer)(value, dtype=variable.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import DEFINITIONS
-from gradsmith.language.state import Buffer, Param, State
+from gradsmith.language.state import Buffer, Description, Param
 from gradsmith.runtime.op import Op
 
 PACKAGE = "gradsmith"
@@ -40,7 +40,7 @@ def _imported(module: str, path: str) -> object:
     return found
 
 
-def state_config(state: State) -> dict[str, Any]:
+def state_config(state: Description) -> dict[str, Any]:
     """The value is the first one. A weights file holds the latest."""
     values = state._value
     is_uniform = values.size > 0 and bool((values == values.flat[0]).all())
@@ -67,11 +67,11 @@ def arguments_from(config: Mapping[str, Any]) -> dict[str, Any]:
         ) from None
 
 
-def _state_from(config: Mapping[str, Any]) -> State:
+def _state_from(config: Mapping[str, Any]) -> Description:
     value = np.broadcast_to(config["value"], config["shape"])
     kind = {"Param": Param, "Buffer": Buffer}[config["kind"]]
     extra = {"persistent": config["persistent"]} if kind is Buffer else {}
-    state: State = kind(value, axis=config["axis"], dtype=config["dtype"], **extra)
+    state: Description = kind(value, axis=config["axis"], dtype=config["dtype"], **extra)
     return state
 
 

@@ -130,7 +130,11 @@ class Attributes:
     ) -> dict[str, Any]:
         bound = self.bound()
         arguments = layers.call_inputs(self._layer.op._definition, bound, inputs, options)
-        data = [value.shape for value in arguments.values() if isinstance(value, Tensor | Symbol)]
+        data = [
+            value.shape
+            for value in layers.data_of(self._layer.op._definition, arguments)
+            if isinstance(value, Tensor | Symbol)
+        ]
         arguments.update({name: self._aligned(name, read(name), data) for name in bound})
         return {**arguments, **{name: read(name) for name in self._signature.options}}
 
@@ -144,7 +148,14 @@ class Attributes:
         # A dynamic size is taken on trust.
         sizes = [value.shape[0] if size == DYNAMIC else size for size in widest]
         layer = self._layer
-        shape = layers.aligned_shape(layer.op._definition, name, value.shape, layer._axes.get(name), sizes)
+        shape = layers.aligned_shape(
+            layer.op._definition,
+            name,
+            value.shape,
+            layer._axes.get(name),
+            sizes,
+            getattr(layer, "axis", None),
+        )
         if shape == value.shape:
             return value
         if isinstance(value, Symbol):

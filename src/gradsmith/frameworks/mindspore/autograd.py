@@ -11,7 +11,8 @@ from mindspore import Tensor, ops
 from mindspore._c_expression import MixedPrecisionType
 from mindspore.graph.api import _pynative_executor
 
-from gradsmith.compiler.graph import Graph, Node
+from gradsmith.compiler.differentiate import Usage
+from gradsmith.compiler.graph import Graph, Node, Scan
 from gradsmith.compiler.memo import keep, per_graph
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mindspore import fusing, operators, portable
@@ -21,7 +22,8 @@ from gradsmith.runtime import operands, running, schedule
 from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.portable import Portable
 from gradsmith.runtime.route import BITS, Pass, Route, Spec
-from gradsmith.runtime.schedule import Runner
+from gradsmith.runtime.scans.stepping import Stepper
+from gradsmith.runtime.schedule import Kernels, Runner
 
 
 class BoundPass:
@@ -34,15 +36,18 @@ class BoundPass:
     @cached_property
     def run(self) -> Runner:
         if self.task.place:
-            return running.bind(schedule.of_pass(self.work), fusing.STEPS)
+            return running.bind(schedule.of_pass(self.work, Kernels()), fusing.STEPS)
         return partial(_evaluate, self.work)
 
-    def route(self, wanted: frozenset[int], *, has_forward: bool = True) -> "BoundRoute":
+    def route(
+        self, wanted: frozenset[int], *, has_forward: bool = True, unused: frozenset[int] = frozenset()
+    ) -> "BoundRoute":
         """For gradients at `wanted`. Bits take a forward kernel to pack them."""
-        key = wanted, self.task.place and has_forward
+        key = wanted, self.task.place and has_forward, unused
         if key not in self._routes:
             dtypes = [spec.dtype for spec in self.work.inputs]
-            self._routes[key] = BoundRoute(self.task, Route(self.work, wanted, dtypes, with_bits=key[1]))
+            route = Route(self.work, wanted, dtypes, with_bits=key[1])
+            self._routes[key] = BoundRoute(self.task, route.without(unused) if unused else route)
         return self._routes[key]
 
 
@@ -54,7 +59,9 @@ class BoundRoute:
         self._shapes = {node: stored(spec).shape for node, spec in route.given.items()} if task.place else {}
         # Compiled now: once forward has packed its bits, it is too late to take the portable path.
         self._fused_backward = (
-            running.bind(schedule.of_backward(route, route.given), fusing.STEPS) if task.place else None
+            running.bind(schedule.of_backward(route, route.given, Kernels()), fusing.STEPS)
+            if task.place
+            else None
         )
 
     def backward(self, known: Mapping[Node, Any]) -> list[Tensor | None]:
@@ -92,13 +99,13 @@ def apply(bound: BoundPass, values: Sequence[Any], arity: int) -> Sequence[Tenso
     return results if isinstance(results, tuple) else (results,)
 
 
-def vjp(call: Call, values: Sequence[Any], dy: Tensor) -> list[Tensor | None]:
-    """`dy` is in the compute dtype, and stays in it."""
+def vjp(call: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Each `dy` is in the compute dtype, and stays in it."""
     route = _bound(call.task.derived(call.program.graph, call.dtypes.compute), values).route(
-        frozenset(call.tensor_inputs), has_forward=False
+        frozenset(call.tensor_inputs), has_forward=False, unused=operands.unused(dys)
     )
     leaves = (*route.route.plan.backward.dys, *call.program.graph.inputs)
-    return route.backward(dict(zip(leaves, (dy, *values), strict=True)))
+    return route.backward(dict(zip(leaves, (*dys, *values), strict=True)))
 
 
 def _bound(task: Task, values: Sequence[Any]) -> BoundPass:
@@ -167,7 +174,23 @@ class Gradsmith(ms._Function):  # type: ignore[misc]
 def _evaluate(work: Pass, values: Sequence[Any]) -> Sequence[Tensor]:
     compute = DTYPES[work.compute]
     tensors = [operators.number(repr(value), compute) if type(value) is float else value for value in values]
-    return portable.function(work.graph, work.usage())(compute, DTYPES[work.outputs[0].dtype], *tensors)
+    if not isinstance(scan := work.graph, Scan):
+        return portable.function(work.graph, work.usage())(compute, DTYPES[work.outputs[0].dtype], *tensors)
+    shape = work.frame.shape
+
+    def evaluate(graph: Graph, given: Sequence[Any]) -> list[Tensor]:
+        given = [operators.number(repr(value), compute) if type(value) is float else value for value in given]
+        results = portable.function(graph, Usage(frozenset()))(compute, compute, *given)
+        return [ops.broadcast_to(result, operands.one_step(shape, scan.axis)) for result in results]
+
+    def joined(steps: list[Tensor]) -> Tensor:
+        return ops.concat(steps, scan.axis) if steps else ops.zeros(shape, compute)
+
+    results = Stepper(scan, evaluate).run(tensors, shape[scan.axis], joined)
+    return [
+        operators.rounded(result.contiguous(), DTYPES[spec.dtype])
+        for result, spec in zip(results, work.outputs, strict=True)
+    ]
 
 
 PORTABLE = Portable(

@@ -59,11 +59,14 @@ class _MindSpore(Entry):
             call = keep(
                 checked, key, call._replace(extra=autograd.BoundPass(call.task, fusing.pass_of(call)))
             )
+        if program.timing:
+            # Its states get a time axis in each call.
+            return self.check(program, given)._replace(place=call.place, extra=call.extra)
         values = [
             value if name or type(value) is float else operands.number(program, position, value, self.name)
             for position, (value, name) in enumerate(zip(given, call.names, strict=False))
         ]
-        return Call(program, values, *call[2:])
+        return Call(call.program, values, *call[2:])
 
     def graph_inputs(self, call: Call) -> list[Any]:
         program = call.program
@@ -76,7 +79,11 @@ class _MindSpore(Entry):
         for position, name in enumerate(call.names[: len(call.values)]):
             if name and name not in FLOAT_DTYPES:
                 values[position] = ops.cast(values[position], DTYPES[call.dtypes.compute])
-            elif name and position >= program.arity:
+            elif (
+                name
+                and position >= program.arity
+                and program.graph.inputs[position] is not getattr(program.graph, "clock", None)
+            ):
                 error = operands.option_needs_gradient(program, position)
                 values[position] = autograd.refusing(values[position], error)
         return values
@@ -94,8 +101,10 @@ class _MindSpore(Entry):
     def forward(self, call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
         return autograd.apply(call.extra, values, call.program.arity)
 
-    def gradients(self, call: Call, values: Sequence[Any], dy: Tensor) -> Sequence[Tensor | None]:
-        return autograd.vjp(call, values, dy)
+    def gradients(
+        self, call: Call, values: Sequence[Any], dys: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        return autograd.vjp(call, values, dys)
 
     def tensor(self, value: Any) -> Any:
         return value if isinstance(value, Tensor | Symbol) else None
@@ -120,7 +129,7 @@ class _MindSpore(Entry):
         """A symbol is only checked."""
         if operands.broadcast([self.shape_of(dy), call.shape]) != call.shape:
             raise ValueError
-        if call.extra is None:
+        if any(isinstance(value, Symbol) for value in (*call.values, dy)):
             return dy
         compute = DTYPES[call.dtypes.compute]
         dy = operators.number(repr(dy), compute) if type(dy) is float else ops.cast(dy, compute)
@@ -154,6 +163,9 @@ def _checked(graph: Graph) -> dict[object, Call]:
 def _give_up(graph: Graph, error: cpu.CannotLoad) -> None:
     """Forward and backward share one path, so the whole op leaves its kernels."""
     cpu.give_up(graph, error)
+    for call in _checked(graph).values():
+        # A scan, or an op with reductions, runs graphs that are fitted to its calls.
+        cpu.give_up(call.program.graph, error)
     _checked(graph).clear()
 
 

@@ -9,6 +9,7 @@ from functools import reduce
 
 from gradsmith.compiler import source
 from gradsmith.compiler.differentiate import Backward, Stage, Usage
+from gradsmith.compiler.formula import reduces
 from gradsmith.compiler.graph import Graph, Node, leaf, substitute, walk
 from gradsmith.compiler.simplify import lower
 from gradsmith.compiler.stages import listing as list_stages
@@ -18,6 +19,7 @@ _MENDED = "exp expm1 log log1p tanh"
 DIALECT = source.Dialect(
     {
         **source.OPERATORS,
+        **source.REDUCED,
         **{name: f"ops.{name}(a)" for name in _SAME_NAME.split()},
         **{name: f"{name}(a)" for name in _MENDED.split()},
         "and": "ops.logical_and(a, b)",
@@ -30,7 +32,7 @@ DIALECT = source.Dialect(
     },
     constant="number(a, dtype)",
 )
-_HELPERS = "number divide fmod rounded spread sum_to zeros_like"
+_HELPERS = "number reduced divide fmod rounded spread sum_to zeros_like"
 GLOBALS = ("ms", "nn", "ops", *_MENDED.split(), *_HELPERS.split())
 RESERVED = frozenset({*GLOBALS, *DIALECT.reserved, "self", "result", "out", "dout", "parts"})
 
@@ -124,7 +126,8 @@ def cell_source(
 def _lacking(output: Node, graph: Graph, usage: Usage) -> list[Node]:
     """The inputs that `output` has to be broadcast against, to have the shape of them all."""
     full = [graph.inputs[position] for position in sorted(usage.full)]
+    spans = frozenset() if reduces([output]) else output.leaves
     if full:
-        return full[:1] if output.leaves.isdisjoint(full) else []
+        return full[:1] if spans.isdisjoint(full) else []
     shaped = [node for position, node in enumerate(graph.inputs) if position not in usage.scalar]
-    return [node for node in shaped if node not in output.leaves]
+    return [node for node in shaped if node not in spans]

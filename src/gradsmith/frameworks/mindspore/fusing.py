@@ -40,7 +40,10 @@ def why_not(call: Call, is_enabled: bool) -> str | None:
         return reason
     route = Route(pass_of(call), call.tensor_inputs, call.gradient_dtypes, with_bits=True)
     return next(
-        filter(None, (cpu.why_not(one.graph) for one in (route.forward, *route.stages.values()))), None
+        filter(
+            None, (cpu.why_not(one.graph) or one.obstacle for one in (route.forward, *route.stages.values()))
+        ),
+        None,
     )
 
 
@@ -48,7 +51,7 @@ def compiled(loop: Loop) -> tuple[Any, Any]:
     """The kernel and its geometry. It runs on the calling thread: a second pool would fight MindSpore's."""
     from gradsmith.kernels.cpu.kernel import prepare
 
-    return prepare(loop.work.graph, loop.work.compute, loop.work.frame.size, loop.reads, loop.writes, None)
+    return prepare(loop.work.graph, loop.work.compute, loop.work.frame, loop.reads, loop.writes, None)
 
 
 class _Steps(Fused):

@@ -9,7 +9,7 @@ from gradsmith.frameworks.mindspore.attributes import Attributes
 from gradsmith.frameworks.mindspore.graph.specialise import register, specialise
 from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import DTYPES, is_learned
-from gradsmith.language.state import Buffer, Param, State
+from gradsmith.language.state import Buffer, Description, Param
 from gradsmith.runtime import layers
 from gradsmith.runtime.op import Op
 
@@ -88,5 +88,5 @@ class Layer(nn.Cell):  # type: ignore[misc]
         self._key = register(self._attributes)
 
 
-def _tensor(state: State) -> Tensor:
+def _tensor(state: Description) -> Tensor:
     return operators.rounded(Tensor(state._value), DTYPES[state._dtype or "float32"])

@@ -17,6 +17,7 @@ from mindspore.ops.operations._inner_ops import DynamicBroadcastGradientArgs
 Sizes = tuple[Any, ...]
 
 _sum = ops.ReduceSum(keep_dims=True, skip_mode=True)
+_max = ops.ReduceMax(keep_dims=True)
 _axes_at_run_time = DynamicBroadcastGradientArgs()
 zeros_like = ops.ZerosLike()
 # `ops.fmod` subtracts a rounded product, so that 1000 % 0.1 is 0. This one is exact on the CPU, at any
@@ -92,6 +93,69 @@ def spread(x: Tensor, like: Tensor) -> Tensor:
     It reads `like`, or the compiler would make a constant of it, and fail to cast that to bfloat16.
     """
     return ops.select(ops.cast(like, x.dtype) < x, x, x)
+
+
+def reduced(kind: str, x: Tensor, axes: Sizes, group: Any, frame: tuple[Sizes, ...]) -> Tensor:
+    """The sum or the amax of each run of `x`, in a graph whose inputs have the shapes `frame`."""
+    whole = _along(x.shape, axes, frame)
+    return _reducer(group, whole)(kind, ops.broadcast_to(x, whole), axes, group)
+
+
+@ms.constexpr(check=False)  # type: ignore[untyped-decorator]
+def _along(shape: Sizes, axes: Sizes, frame: tuple[Sizes, ...]) -> Sizes:
+    if any(None in one for one in frame):
+        raise ValueError(
+            "A reduction needs sizes that are fixed.\nCompile the graph for each size, or use PyNative."
+        )
+    whole = np.broadcast_shapes(*frame)
+    return np.broadcast_shapes(shape, tuple(whole[axis] if axis in axes else 1 for axis in range(axes[0], 0)))
+
+
+@ms.constexpr(check=False)  # type: ignore[untyped-decorator]
+def _reducer(group: Any, shape: Sizes) -> Callable[..., Tensor]:
+    return _over_nothing if 0 in shape else _over_axes if group is None else _over_groups
+
+
+@ms.constexpr  # type: ignore[untyped-decorator]
+def _combiner(kind: str) -> Callable[[Tensor, Sizes], Tensor]:
+    return _total if kind == "sum" else _largest
+
+
+def _total(x: Tensor, axes: Sizes) -> Tensor:
+    return ops.cast(_sum(ops.cast(x, _accumulator(x.dtype)), axes), x.dtype)
+
+
+def _largest(x: Tensor, axes: Sizes) -> Tensor:
+    """`ReduceMax` may drop a NaN."""
+    has_nan = _max(ops.cast(x != x, x.dtype), axes) > number("0", x.dtype)
+    return ops.select(has_nan, number("nan", x.dtype), _max(x, axes))
+
+
+def _over_nothing(kind: str, x: Tensor, axes: Sizes, group: Any) -> Tensor:
+    return x
+
+
+def _over_axes(kind: str, x: Tensor, axes: Sizes, group: Any) -> Tensor:
+    return _combiner(kind)(x, axes)
+
+
+def _over_groups(kind: str, x: Tensor, axes: Sizes, group: int) -> Tensor:
+    """The padding is never empty, and its runs are cut off again."""
+    neutral, padding, runs, flat, starts = _grouping(kind, x.shape, axes[0], group)
+    padded = ops.concat((x, ops.broadcast_to(number(neutral, x.dtype), padding)), axes[0])
+    repeated = ops.broadcast_to(_combiner(kind)(ops.reshape(padded, runs), axes), runs)
+    return ops.slice(ops.reshape(repeated, flat), starts, x.shape)
+
+
+@ms.constexpr  # type: ignore[untyped-decorator]
+def _grouping(kind: str, shape: Sizes, axis: int, group: int) -> tuple[Any, ...]:
+    count, before, after = shape[axis] // group + 1, shape[:axis], shape[axis:][1:]
+    middles = (count * group - shape[axis],), (count, group), (count * group,)
+    return (
+        "0" if kind == "sum" else "-inf",
+        *((*before, *middle, *after) for middle in middles),
+        (0,) * len(shape),
+    )
 
 
 def rounded(x: Tensor, dtype: Any) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import mxnet as mx
 
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.plan import Plan
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mxnet import portable, tensors
@@ -15,6 +16,8 @@ from gradsmith.language.definition import Definition
 from gradsmith.runtime import layers, operands
 from gradsmith.runtime.call import Call
 from gradsmith.runtime.entry import Arguments, Entry, Keywords
+
+_NOTHING = Graph("nothing", (), ())
 
 
 class _Path(NamedTuple):
@@ -32,20 +35,24 @@ class _MXNet(Entry):
         return self.run(tensors.request(definition, args, kwargs))
 
     def run(self, request: Request) -> Any:
-        if not _path(request).is_extension:
+        if request.program.timing or not _path(request).is_extension:
             with _on_device(request):
                 return self.result(self._checked(request))
         if any(0 < abs(number) <= operands.LARGEST_LOST for number in request.numbers):
             result = request.form.dtypes(request.dtype_names()).result
             operands.warn_if_lost(request.program, request.values, result)
         apply = library.on_symbols if request.is_symbolic else library.on_arrays
-        return request.styled(apply(request.form, request.tensors, request.numbers))
+        results = apply(request.form, request.tensors, request.numbers)
+        if not request.program.is_tuple:
+            return request.styled(results)
+        count = len(request.program.graph.outputs)
+        return tuple(request.styled(results[index] if count > 1 else results) for index in range(count))
 
     def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
         request = tensors.request(definition, args, kwargs)
         if not request.tensors:
             return (None,) * request.program.arity
-        if request.is_symbolic and len(request.form.wanted) > 1:
+        if request.is_symbolic and (len(request.form.wanted) > 1 or request.program.reduces):
             raise _needs_shapes(request, "vjp")
         with _on_device(request):
             return super().vjp(definition, dy, args, kwargs)
@@ -54,6 +61,12 @@ class _MXNet(Entry):
         return self._checked(tensors.request(definition, args, kwargs))
 
     def _checked(self, request: Request) -> Call:
+        if request.is_symbolic and request.program.timing:
+            raise GradsmithError(
+                f"The scan `{request.program.name}` needs its inputs' shapes, and Symbols have none.\n"
+                f"Call it on NDArrays, in a block that is not hybridized, or call its `.step` in "
+                f"`F.contrib.foreach`."
+            )
         request.form.dtypes(request.dtype_names())  # It refuses what MXNet has no arithmetic for.
         return self.check(request.program, portable.reshaped(request))._replace(extra=request)
 
@@ -63,7 +76,19 @@ class _MXNet(Entry):
         return [*call.values, *self.noise(call)]
 
     def forward(self, call: Call, values: Sequence[Any]) -> Sequence[Any]:
-        return portable.call(call, values)
+        if not isinstance(scan := call.program.graph, Scan):
+            return portable.call(call, values)
+        # MXNet has no hook for a whole loop, so it records each step as an op, in the compute dtype.
+        form, signature = call.extra.form, call.extra.form.definition.step.signature
+        fixed = {name: one[1] for name, one in zip(signature.options, form.fixed, strict=False) if one}
+
+        def step(graph: Graph, given: list[Any]) -> Any:
+            return self.apply(
+                form.definition.step, (), {**fixed, **dict(zip(form.names, given, strict=False))}
+            )
+
+        results = portable.stepped(scan, values, call.dtypes.compute, step)
+        return [*map(self.portable.round_to, results, call.task.result_dtypes)]
 
     def returned(self, call: Call, tensor: Any) -> Any:
         return call.extra.styled(tensor)
@@ -82,7 +107,9 @@ class _MXNet(Entry):
         return portable.noise(call)
 
     def upstream(self, call: Call, dy: Any) -> Any:
-        if isinstance(dy, TENSOR) and isinstance(dy, mx.sym.Symbol) != call.extra.is_symbolic:
+        if isinstance(dy, TENSOR) and isinstance(dy, mx.sym.Symbol) != (
+            call.extra is not None and call.extra.is_symbolic
+        ):
             raise ValueError
         if operands.broadcast([self.shape_of(dy), call.shape]) != call.shape:
             raise ValueError
@@ -92,11 +119,17 @@ class _MXNet(Entry):
         request = call.extra
         if request.is_symbolic:
             raise _needs_shapes(request, "explain")
+        if call.program.timing:
+            return super().plan(call)
         shapes = [array.shape for array in request.tensors]
-        return scripts.route_of(request.form, call.program, shapes, request.dtype_names()).plan
+        return scripts.route_of(request.form, request.program, shapes, request.dtype_names()).plan
 
     def path(self, call: Call) -> str:
-        return _described(_path(call.extra))
+        return (
+            "a loop over `.step`, because MXNet has no hook for a whole scan"
+            if call.program.timing
+            else _described(_path(call.extra))
+        )
 
 
 ENTRY = _MXNet()
@@ -123,7 +156,9 @@ def _on_device(request: Request) -> Any:
 
 
 def _path(request: Request) -> _Path:
-    reason = steps.why_no_kernel(request.program.graph, request.form.kernels)
+    # The kernels of a reduction depend on shapes, so the extension chooses for each of those.
+    graph = _NOTHING if request.program.reduces else request.program.graph
+    reason = steps.why_no_kernel(graph, request.form.kernels)
     if reason is not None and portable.obstacle(request) is None:
         return _Path(False, reason)
     missing = (
@@ -133,10 +168,9 @@ def _path(request: Request) -> _Path:
     )
     if missing is None:
         return _Path(True, reason)
-    culprit = portable.obstacle(request)
-    if culprit is not None:
+    if (cause := portable.obstacle(request)) is not None:
         raise GradsmithError(
-            f"The rule of `{culprit}` is not linear in `dy`, so MXNet's built-in operators cannot express "
+            f"{cause}, so MXNet's built-in operators cannot express "
             f"it, and {missing}.\nRun it on the CPU with a C++ compiler installed, or give it a linear rule "
             f"with `with_grad`. For prediction alone, call it on NDArrays outside `autograd.record()`."
         )

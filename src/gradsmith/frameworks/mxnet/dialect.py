@@ -6,9 +6,10 @@ beside the value, and `operators.with_slope` makes it the gradient. That is righ
 
 from collections.abc import Sequence
 
-from gradsmith.compiler.differentiate import tangents
+from gradsmith.compiler.differentiate import nonlinear_rule, tangents, why_no_slope
 from gradsmith.compiler.graph import Graph, const, substitute
 from gradsmith.compiler.source import Dialect
+from gradsmith.errors import GradsmithError
 
 _SAME_NAME = "abs sqrt floor ceil trunc exp expm1 log log1p tanh erf sin cos"
 # Symbols have no `&`, and MKLDNN's `a + b` loses the sign of a zero, so binary operators go by name.
@@ -38,6 +39,8 @@ DIALECT = Dialect(
         "where": "F.where(a, b, c)",
         "round": "rint(F, a)",
         "fmod": "fmod(F, a, b)",
+        "sum": "reduced(F, 'sum', a, b, c, dtype)",
+        "amax": "reduced(F, 'amax', a, b, c, dtype)",
         "erfc": "erfc(F, a, dtype)",
     },
     constant="number(a)",
@@ -48,6 +51,13 @@ def with_slopes(graph: Graph, positions: Sequence[int]) -> Graph:
     """The graph's outputs, then for each of `positions` the slope of every output in that input."""
     outputs = list(graph.outputs)
     for position in positions:
+        if nonlinear_rule(graph, frozenset({position})) is None and (
+            cause := why_no_slope(graph, frozenset({position}))
+        ):
+            raise GradsmithError(
+                f"{cause}, so MXNet's built-in operators cannot express it.\n"
+                f"Call the op itself on the CPU, and call its `vjp` only outside `autograd.record()`."
+            )
         moved = tangents(graph, (position,))
         outputs += substitute(moved.outputs, {moved.inputs[-1]: const(1.0)})
     return Graph(graph.name, graph.inputs, tuple(outputs))

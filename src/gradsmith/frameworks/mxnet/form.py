@@ -57,7 +57,8 @@ class Form(NamedTuple):
     @property
     def data(self) -> list[str]:
         """The tensors that the layer's own line up with."""
-        owned = dict(self.axes)
+        definition = self.definition
+        owned = {*dict(self.axes), *(() if definition.step is definition else definition.signature.states)}
         return [
             name for name in self.definition.signature.inputs if name in self.tensors and name not in owned
         ]
@@ -104,7 +105,10 @@ class Form(NamedTuple):
     def _aligned(self, name: str, shape: Shape, axis: Axis, data: Shape) -> Shape:
         if axis == CHANNELS and len(shape) == 2:
             return (*shape, *[1] * (len(data) - 2))
-        return layers.aligned_shape(self.definition, name, shape, axis_in(data, axis), data)
+        timing = self.program().timing
+        return layers.aligned_shape(
+            self.definition, name, shape, axis_in(data, axis), data, timing and timing.axis
+        )
 
 
 def axis_in(data: Shape, axis: Axis) -> int | None:

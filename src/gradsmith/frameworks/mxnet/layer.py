@@ -10,7 +10,7 @@ from mxnet.gluon import HybridBlock, Parameter
 
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.mxnet import backend, hybrid, tensors
-from gradsmith.language.state import Buffer, State
+from gradsmith.language.state import Buffer, Description
 from gradsmith.runtime import layers
 from gradsmith.runtime.op import Op
 
@@ -45,7 +45,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
             setattr(self, name, self._parameter(name, description))
         self.op = op
 
-    def _parameter(self, name: str, state: State) -> Parameter:
+    def _parameter(self, name: str, state: Description) -> Parameter:
         if state._dtype == "bfloat16":
             raise GradsmithError(
                 f"`{name}` has the dtype bfloat16, and MXNet has no arithmetic for that.\n"

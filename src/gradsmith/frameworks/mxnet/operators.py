@@ -66,6 +66,34 @@ def erfc(F: Any, a: Any, dtype: str) -> Any:
     return F.cast(F.where(wide > start, tail, 1 - F.erf(wide)), dtype)
 
 
+def reduced(F: Any, kind: str, a: Any, axes: tuple[int, ...], group: int | None, dtype: str) -> Any:
+    """The sum or the amax of each run, repeated over it. For NDArrays only."""
+
+    def over(a: Any, axes: tuple[int, ...]) -> Any:
+        if kind == "sum":
+            return F.broadcast_like(F.cast(F.sum(F.cast(a, "float64"), axes, keepdims=True), dtype), a)
+        largest = F.max(a, axes, keepdims=True)
+        has_nan = F.max(F.broadcast_not_equal(a, a), axes, keepdims=True)
+        return F.broadcast_like(F.where(has_nan, largest * math.nan, largest), a)
+
+    if not a.size:
+        return a
+    if group is None:
+        return over(a, axes)
+    last = F.moveaxis(a, axes[0], -1)
+    rows, whole = last.reshape(-1, last.shape[-1]), last.shape[-1] // group * group
+    pieces = [
+        piece
+        for piece in ((0, whole, group), (whole, rows.shape[1], rows.shape[1] - whole))
+        if piece[0] < piece[1]
+    ]
+    parts = [
+        over(F.slice_axis(rows, 1, start, stop).reshape(-1, run), (1,)).reshape(-1, stop - start)
+        for start, stop, run in pieces
+    ]
+    return F.moveaxis(F.concat(*parts, dim=1).reshape(last.shape), -1, axes[0])
+
+
 def nearest_half(F: Any, a: Any) -> Any:
     """A float64 rounded to float16's precision. MXNet casts through float32, which can land on a tie."""
 

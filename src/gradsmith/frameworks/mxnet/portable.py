@@ -1,14 +1,14 @@
 """The portable path: the source of dialect.py, run on NDArrays or Symbols, on any device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
 
 from gradsmith.compiler import source
-from gradsmith.compiler.differentiate import nonlinear_rule
-from gradsmith.compiler.graph import Graph, leaf, substitute, where
+from gradsmith.compiler.differentiate import why_no_slope
+from gradsmith.compiler.graph import Graph, Scan, leaf, substitute, where
 from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.mxnet import dialect, operators
@@ -19,15 +19,18 @@ from gradsmith.runtime import operands
 from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.operands import Shape
 from gradsmith.runtime.portable import Portable
+from gradsmith.runtime.scans.stepping import Stepper
 
 _BELOW_ONE = 1 - 2.0**-24
 
 
 def obstacle(request: Request) -> str | None:
-    """The op whose rule built-in operators cannot express, if this call may need it."""
+    """What built-in operators cannot express, if this call may need it."""
+    if request.is_symbolic and request.program.reduces:
+        return f"`{request.program.name}` has a reduction, and Symbols have no shapes"
     programs = request.form.programs() if request.is_symbolic or mx.autograd.is_recording() else ()
     return next(
-        filter(None, (nonlinear_rule(one.graph, frozenset(request.form.wanted)) for one in programs)), None
+        filter(None, (why_no_slope(one.graph, frozenset(request.form.wanted)) for one in programs)), None
     )
 
 
@@ -53,7 +56,7 @@ def converted(call: Call) -> list[Any]:
 def noise(call: Call) -> list[Any]:
     """The draws of each of the form's programs."""
     F, draws = _namespace(call.values), []
-    for program in call.extra.form.programs():
+    for program in call.extra.form.programs() if call.extra.form.follows_mode else [call.program]:
         known = list(call.values)
         for like in program.noise:
             tensors = [known[at] for at in like if isinstance(known[at], TENSOR)]
@@ -68,7 +71,11 @@ def noise(call: Call) -> list[Any]:
 def upstream(call: Call, dy: Any) -> Any:
     """`dy` in the result's shape."""
     F, compute = _namespace(call.values), call.dtypes.compute
-    ones, _ = operators.spread(F, [value for value in converted(call) if isinstance(value, TENSOR)])
+    ones, _ = operators.spread(
+        F, [F.cast(value, compute) for value in call.values if isinstance(value, TENSOR)]
+    )
+    if F is mx.nd and call.program.timing:
+        ones = mx.nd.ones(call.shape, ones.ctx, compute)  # It may be that of one step.
     if isinstance(dy, TENSOR):
         return F.broadcast_mul(F.cast(dy, compute), ones)
     return operators.constant(ones, compute, dy)
@@ -84,7 +91,38 @@ def call(checked: Call, values: Sequence[Any]) -> list[Any]:
     return [_round_to(result, task.result) for result in _evaluate(task, values, moving)]
 
 
+def stepped(
+    scan: Scan, values: Sequence[Any], compute: str, step: Callable[[Graph, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """A scan's outputs, from a loop that MXNet records. `step` evaluates a graph on arrays."""
+    arrays = [value for value in values if isinstance(value, TENSOR)]
+    shape = operands.broadcast([array.shape for array in arrays])
+    zeros = mx.nd.zeros(operands.one_step(shape, scan.axis), dtype=compute) * -1
+
+    def evaluate(graph: Graph, given: Sequence[Any]) -> list[Any]:
+        results = given if graph is scan.start else step(graph, list(given))
+        return [
+            mx.nd.broadcast_add(one, zeros)
+            if isinstance(one, TENSOR)
+            else operators.constant(zeros + 1, compute, one)
+            for one in results
+        ]
+
+    def joined(steps: list[Any]) -> Any:
+        # With no steps, any empty array will do, if MXNet can take it for a function of the inputs.
+        return mx.nd.concat(*steps, dim=scan.axis) if steps else functools.reduce(mx.nd.broadcast_add, arrays)
+
+    return Stepper(scan, evaluate).run(values, shape[scan.axis], joined)
+
+
 def _run(task: Task, values: Sequence[Any]) -> list[Any]:
+    if isinstance(task.graph, Scan):
+        return stepped(
+            task.graph,
+            values,
+            task.compute,
+            lambda graph, given: _run(task.derived(graph, task.compute), given),
+        )
     tensors = [at for at, value in enumerate(values) if isinstance(value, TENSOR)]
     return _evaluate(task, values, [at for at in tensors if at not in task.constants])
 
@@ -142,10 +180,10 @@ def _by_mode(prediction: Program, training: Program) -> Graph:
     """One graph for both. It takes the operands, each program's noise, and 1 in training."""
     shared = len(prediction.graph.inputs) - len(prediction.noise)
     own = dict(zip(training.graph.inputs[:shared], prediction.graph.inputs, strict=False))
-    (trained,) = substitute(training.graph.outputs, own)
+    pairs = zip(substitute(training.graph.outputs, own), prediction.graph.outputs, strict=True)
     flag = leaf("training")
     inputs = (*prediction.graph.inputs, *training.graph.inputs[shared:], flag)
-    return Graph(prediction.name, inputs, (where(flag > 0, trained, prediction.graph.outputs[0]),))
+    return Graph(prediction.name, inputs, tuple(where(flag > 0, *pair) for pair in pairs))
 
 
 def _reshaped(value: Any, shape: Shape) -> Any:

@@ -7,20 +7,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsmith.compiler.evaluate import evaluate
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime import operands
 from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.entry import Entry
 from gradsmith.runtime.portable import Portable
+from gradsmith.runtime.scans.stepping import Stepper
 
 Array = NDArray[Any]
 
 
 def _run(task: Task, values: Sequence[Any]) -> list[Array]:
     shape = operands.broadcast([np.shape(value) for value in values])
-    results = evaluate(task.graph, values, task.compute)
-    return [np.broadcast_to(_rounded(result, task.result), shape) for result in results]
+    if isinstance(scan := task.graph, Scan):
+        step = operands.one_step(shape, scan.axis)
+        stepper = Stepper(scan, lambda graph, given: _whole(graph, given, task.compute, step))
+        results = stepper.run(
+            values, shape[scan.axis], lambda steps: np.concatenate(steps or [np.empty(shape)], scan.axis)
+        )
+    else:
+        results = _whole(task.graph, values, task.compute, shape)
+    return [*map(_rounded, results, task.result_dtypes)]
+
+
+def _whole(graph: Graph, values: Sequence[Any], compute: str, shape: operands.Shape) -> list[Array]:
+    return [np.broadcast_to(result, shape) for result in evaluate(graph, values, compute)]
 
 
 def _sum_to(value: Array, shapes: Sequence[operands.Shape]) -> Array:
@@ -80,9 +93,11 @@ class _NumPy(Entry):
     def upstream(self, call: Call, dy: Array | float) -> Array:
         return np.broadcast_to(dy, call.shape)
 
-    def gradients(self, call: Call, values: Sequence[Any], dy: Array) -> Sequence[Array | None]:
+    def gradients(
+        self, call: Call, values: Sequence[Any], dys: Sequence[Array | None]
+    ) -> Sequence[Array | None]:
         with np.errstate(all="ignore"):
-            return super().gradients(call, values, dy)
+            return super().gradients(call, values, dys)
 
     def path(self, call: Call) -> str:
         return (

@@ -7,10 +7,11 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util
 
 from gradsmith.compiler.differentiate import Usage, differentiate, tangents
-from gradsmith.compiler.graph import Graph
-from gradsmith.frameworks.tensorflow import portable, shapes
+from gradsmith.compiler.graph import Graph, Scan
+from gradsmith.frameworks.tensorflow import portable, scans, shapes
 from gradsmith.frameworks.tensorflow.portable import Tensor
 from gradsmith.frameworks.tensorflow.shapes import Shape
+from gradsmith.runtime import operands
 from gradsmith.runtime.call import Task
 from gradsmith.runtime.portable import Portable
 
@@ -35,10 +36,15 @@ def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
     def forward(*tensors: Tensor) -> Any:
         # Or a tape would record, and keep, every intermediate.
         stopped = [value if isinstance(value, float) else tf.stop_gradient(value) for value in values]
-        results = portable.evaluate(task.graph, stopped, task.compute, task.place)
         shape = shapes.broadcast(outlines)
-        results = tuple(shapes.spread(portable.rounded(result, task.result), shape) for result in results)
-        return list(results), _gradient_function(task, wanted, values, outlines)
+        if isinstance(task.graph, Scan):
+            results = [
+                *map(portable.rounded, scans.evaluate(task, task.graph, stopped, shape), task.result_dtypes)
+            ]
+        else:
+            computed = portable.evaluate(task.graph, stopped, task.compute, task.place)
+            results = [shapes.spread(portable.rounded(result, task.result), shape) for result in computed]
+        return results, _gradient_function(task, wanted, values, outlines)
 
     results: list[Tensor] = tf.custom_gradient(forward)(*(values[position] for position in wanted))
     return results
@@ -77,12 +83,10 @@ def _gradient_function(
 
     def gradient(*dys: Tensor) -> list[Tensor]:
         given = [dense(dy) for dy in dys]
-        like = next((dy for dy in given if dy is not None), None)
-        if like is None:
-            return [None] * len(wanted)
-        filled = [tf.zeros_like(like) if dy is None else dy for dy in given]
-        known = {**saved, **dict(zip(backward.dys, filled, strict=True))}
-        found = PORTABLE.gradients(task, backward, known, outlines, dtypes)
+        own = differentiate(task.graph, usage(wanted)._replace(unused=operands.unused(given)))
+        found = PORTABLE.gradients(
+            task, own, {**saved, **dict(zip(own.dys, given, strict=True))}, outlines, dtypes
+        )
         return [found[position] for position in wanted]
 
     return gradient

@@ -67,6 +67,9 @@ class _TensorFlow(Entry):
     def sizes(self, shape: Shape) -> tuple[Any, ...]:
         return (...,) if shape.static.rank is None else tuple(shape.static)
 
+    def one_step(self, shape: Shape, axis: int) -> Shape:
+        return shapes.one_step(shape, axis)
+
     def place(self, program: Program, values: Sequence[Any]) -> bool:
         """Whether XLA compiles forward. Its backward is traced outside it, and is compiled too."""
         return portable.compiles_with_xla()

@@ -1,4 +1,7 @@
-"""How TensorFlow spells each primitive. The source needs `tf`, `floats.py`, and `number` for a 0-d tensor."""
+"""How TensorFlow spells each primitive.
+
+The source needs `tf`, `floats.py`, `reduced` and `number`, which makes a 0-d tensor.
+"""
 
 from gradsmith.compiler import source
 
@@ -6,6 +9,7 @@ _SAME_NAME = "abs sqrt floor ceil round exp expm1 log log1p tanh erf erfc sin co
 DIALECT = source.Dialect(
     {
         **source.OPERATORS,
+        **source.REDUCED,
         **{name: f"tf.math.{name}(a)" for name in _SAME_NAME.split()},
         # In a graph, TensorFlow 2.22 rewrites `~(a < b)` as `a >= b`, which is wrong at NaN.
         "not": "tf.equal(a, False)",
@@ -19,4 +23,5 @@ DIALECT = source.Dialect(
     },
     # A Python number would become float32 whatever the compute dtype.
     constant="number(a)",
+    outline="a",
 )

@@ -97,8 +97,49 @@ def evaluate(graph: Graph, values: Sequence[Tensor], compute: str, for_xla: bool
 @per_graph
 def _function(graph: Graph, for_xla: bool) -> Callable[..., tuple[Tensor, ...]]:
     written = mended_for_xla(graph, _FENCED) if for_xla else graph
-    scope = {"tf": tf, "exponent_of": exponent_of, "power_of_two": power_of_two}
+    scope = {"tf": tf, "reduced": reduced, "exponent_of": exponent_of, "power_of_two": power_of_two}
     return source.function(written, _FENCED, scope, ["number", "fence", "divisor"])
+
+
+def reduced(
+    kind: str, value: Tensor, axes: tuple[int, ...], group: int | None, frame: Sequence[Tensor]
+) -> Tensor:
+    """The sum or the amax of each run of `value`, in a graph whose inputs are `frame`."""
+    rank = max(one.shape.rank for one in frame)
+    along: list[Any] = [1] * rank
+    for axis in axes:
+        long = [one for one in frame if one.shape.rank >= -axis and one.shape[axis] != 1]
+        sizes = [_size(one, axis) for one in long]
+        along[axis] = next((size for size in sizes if type(size) is int), None)
+        if along[axis] is None:
+            along[axis] = tf.where(tf.reduce_min(sizes) == 0, 0, tf.reduce_max(sizes))
+        if value.shape.rank >= -axis and value.shape[axis] is None and len(long) > 1:
+            message = "A reduction took an axis of unknown size for a long one. Declare its size as 1."
+            with tf.control_dependencies(
+                [tf.debugging.assert_equal(_size(value, axis), along[axis], message)]
+            ):
+                value = tf.identity(value)
+    if value.shape.rank < rank or any(value.shape[axis] == 1 for axis in axes):
+        value -= tf.zeros(along, value.dtype)
+
+    def over(value: Tensor, axes: Any) -> Tensor:
+        if kind == "sum":
+            return tf.cast(tf.reduce_sum(tf.cast(value, tf.float64), axes, True), value.dtype)
+        has_nan = tf.reduce_any(tf.math.is_nan(value), axes, True)
+        return tf.where(has_nan, tf.constant(np.nan, value.dtype), tf.reduce_max(value, axes, True))
+
+    if group is None:
+        return over(value, axes)
+    axis, length = axes[0] % rank, along[axes[0]]
+    padding = [(0, -length % group if other == axis else 0) for other in range(rank)]
+    padded = tf.pad(value, padding, constant_values=0 if kind == "sum" else -np.inf)
+    sizes = [_size(padded, other) for other in range(rank)]
+    runs = tf.reshape(padded, [*sizes[:axis], sizes[axis] // group, group, *sizes[axis + 1 :]])
+    return tf.gather(tf.squeeze(over(runs, axis + 1), axis + 1), tf.range(length) // group, axis=axis)
+
+
+def _size(tensor: Tensor, axis: int) -> Any:
+    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
 
 
 def rounded(value: Tensor, dtype: Any) -> Tensor:

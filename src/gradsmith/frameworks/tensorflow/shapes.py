@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from gradsmith.frameworks.tensorflow.portable import Tensor
+from gradsmith.runtime import operands
 
 
 class Shape(NamedTuple):
@@ -29,6 +30,14 @@ def shape_of(value: Tensor) -> Shape:
 def broadcast(shapes: Iterable[Shape]) -> Shape:
     """Raises ValueError if the known sizes do not broadcast."""
     return reduce(_broadcast_pair, shapes, SCALAR)
+
+
+def one_step(shape: Shape, axis: int) -> Shape:
+    """With size 1 on the time axis."""
+    static = tf.TensorShape(operands.one_step(shape.static.as_list(), axis))
+    if static.is_fully_defined():
+        return Shape(static)
+    return Shape(static, tf.where(tf.range(-static.rank, 0) == axis, 1, shape.dynamic))
 
 
 def spread(value: Tensor, shape: Shape) -> Tensor:

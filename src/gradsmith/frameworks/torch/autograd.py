@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from gradsmith.compiler.differentiate import Usage, tangents
+from gradsmith.compiler.differentiate import Usage, differentiate, tangents
+from gradsmith.compiler.graph import Scan
 from gradsmith.compiler.plan import plan
-from gradsmith.frameworks.torch import distributed, portable, private, standard
+from gradsmith.frameworks.torch import distributed, portable, private, scans, standard
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, name_of
 from gradsmith.runtime import operands
 from gradsmith.runtime.call import Task
@@ -66,7 +67,7 @@ def _sum_to(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
 
 
 def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int | None]) -> tuple[Tensor, ...]:
-    """To an elementwise graph a batch is just one more axis, in front of all that broadcast."""
+    """To a graph a batch is just one more axis, in front of all that broadcast."""
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(tensors, batch_axes, strict=True))
     aligned = [
         tensor
@@ -80,6 +81,8 @@ def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int |
 class GradsmithPortable(torch.autograd.Function):
     @staticmethod
     def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if isinstance(task.graph, Scan):
+            return tuple(scans.evaluate(task, tensors))
         compute, dtype = DTYPES[task.compute], DTYPES[task.result]
         if private.is_recording_operators():
             # The recording holds no trace of this Function, and may be differentiated later.
@@ -97,7 +100,8 @@ class GradsmithPortable(torch.autograd.Function):
         wanted = [position for position, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
         _check_moving(task, wanted)
         ctx.shapes, ctx.dtypes = [t.shape for t in tensors], [name_of(t.dtype) for t in tensors]
-        ctx.task, ctx.plan = task, plan(task.graph, usage(wanted, ctx.shapes))
+        ctx.task, ctx.usage = task, usage(wanted, ctx.shapes)
+        ctx.plan = plan(task.graph, ctx.usage)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(tensors[position] for position in ctx.plan.saved))
         ctx.save_for_forward(*tensors)
@@ -109,16 +113,10 @@ class GradsmithPortable(torch.autograd.Function):
 
             return tuple(uncompiled(GradsmithPortable.backward, ctx, *dys))
         task, backward = ctx.task, ctx.plan.backward
-        given = next((dy for dy in dys if dy is not None), None)
-        if given is None:
-            return (None,) * (1 + len(task.graph.inputs))
-        known = {
-            task.graph.inputs[i]: tensor for i, tensor in zip(ctx.plan.saved, ctx.saved_tensors, strict=True)
-        }
-        known.update(
-            (node, torch.zeros_like(given) if dy is None else dy)
-            for node, dy in zip(backward.dys, dys, strict=True)
-        )
+        if unused := operands.unused(dys):
+            backward = differentiate(task.graph, ctx.usage._replace(unused=unused))
+        leaves = (*backward.dys, *(task.graph.inputs[position] for position in ctx.plan.saved))
+        known = dict(zip(leaves, (*dys, *ctx.saved_tensors), strict=True))
         return (None, *PORTABLE.gradients(task, backward, known, ctx.shapes, ctx.dtypes))
 
     @staticmethod

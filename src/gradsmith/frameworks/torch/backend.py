@@ -12,9 +12,9 @@ from gradsmith.compiler.differentiate import Usage
 from gradsmith.compiler.plan import Plan, plan
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
-from gradsmith.frameworks.torch import autograd, distributed, exporting, portable, tensors
-from gradsmith.frameworks.torch.fused import eager
-from gradsmith.frameworks.torch.fused.route import BoundRoute
+from gradsmith.frameworks.torch import autograd, distributed, exporting, portable, scans, tensors
+from gradsmith.frameworks.torch.eager import calls as eager
+from gradsmith.frameworks.torch.eager.route import BoundRoute
 from gradsmith.frameworks.torch.tensors import DTYPES
 from gradsmith.language.definition import Definition
 from gradsmith.language.kinds import framework_of
@@ -36,11 +36,21 @@ class _Torch(Entry):
 
             return compiled.call(definition, args, kwargs)
         program, values = definition.bind(args, kwargs)
-        if not program.noise and (result := eager.call(program, values)) is not None:
+        if not (program.noise or program.timing) and (result := eager.call(program, values)) is not None:
             return result
         if (tracer := _fx_tracer(values)) is not None:
             return tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
-        return self.result(self.check(program, values))
+        call = self.check(program, values)
+        # Under the program as it was before its reductions were fitted, which is where the next call looks.
+        result = (
+            eager.call(program, tuple(call.values), call) if program.reduces and not program.noise else None
+        )
+        return self.result(call) if result is None else result
+
+    def check(self, program: Program, given: Sequence[Any]) -> Call:
+        if program.timing and exporting.is_active():
+            raise scans.cannot_record(program.name)
+        return super().check(program, given)
 
     def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
         # To `compiled.call`, no `dy` means a plain call.
@@ -49,7 +59,7 @@ class _Torch(Entry):
 
             return tuple(compiled.call(definition, args, kwargs, dy))
         program, values = definition.bind(args, kwargs)
-        if (tracer := _fx_tracer((dy, *values))) is not None:
+        if (tracer := _fx_tracer((*(dy if isinstance(dy, tuple | list) else [dy]), *values))) is not None:
             op: Any = definition.op
             gradients = tracer.create_proxy("call_function", op.vjp, (dy, *args), dict(kwargs))
             return tuple(gradients[position] for position in range(program.arity))
@@ -64,13 +74,15 @@ class _Torch(Entry):
 
     def forward(self, call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
         if (result := eager.call(call.program, tuple(values), call)) is not None:
-            return (result,)
+            return result if call.program.is_tuple else (result,)
         return exporting.run(call, values) if exporting.is_active() else autograd.run(call.task, values)
 
-    def gradients(self, call: Call, values: Sequence[Any], dy: Tensor) -> Sequence[Tensor | None]:
-        has_history = torch.is_grad_enabled() and tensors.wanted([dy, *values])
-        found = None if has_history else eager.vjp(call, values, dy)
-        return super().gradients(call, values, dy) if found is None else found
+    def gradients(
+        self, call: Call, values: Sequence[Any], dys: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
+        has_history = torch.is_grad_enabled() and tensors.wanted([*dys, *values])
+        found = None if has_history else eager.vjp(call, values, dys)
+        return super().gradients(call, values, dys) if found is None else found
 
     def tensor(self, value: Any) -> Any:
         if not isinstance(value, (Tensor, *_SYMBOLIC)) and framework_of(type(value)) == "keras":
@@ -98,6 +110,10 @@ class _Torch(Entry):
         """Under `jit.trace` shapes stay out of Python, where they would be frozen."""
         return () if tensors.is_jit_tracing() else tensors.broadcast(shapes)
 
+    def is_long(self, size: Any) -> bool:
+        # Under `jit.trace` a size is a tensor.
+        return super().is_long(int(size) if isinstance(size, Tensor) else size)
+
     def place(self, program: Program, values: Sequence[Any]) -> torch.device:
         devices = {i: value.device for i, value in enumerate(values) if tensors.has_device(value)}
         if len(set(devices.values())) > 1:
@@ -124,7 +140,7 @@ class _Torch(Entry):
         if not isinstance(dy, Tensor):
             dy = portable.number(dy, DTYPES[call.dtypes.compute], call.place)
         try:
-            return dy.expand(tensors.broadcast(call.shapes))  # type: ignore[no-any-return]
+            return dy.expand(tensors.broadcast(call.shapes) if tensors.is_jit_tracing() else call.shape)  # type: ignore[no-any-return]
         except RuntimeError as error:
             raise ValueError from error
 

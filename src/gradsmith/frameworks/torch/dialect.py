@@ -1,4 +1,7 @@
-"""How torch spells each primitive. The source needs `torch`, and `fmod` and `number` from `portable`."""
+"""How torch spells each primitive.
+
+The source needs `torch`, and `fmod`, `reduced` and `number` from `portable`.
+"""
 
 from gradsmith.compiler import source
 
@@ -6,6 +9,7 @@ _SAME_NAME = "abs sqrt floor ceil round trunc exp expm1 log log1p tanh erf erfc 
 DIALECT = source.Dialect(
     {
         **source.OPERATORS,
+        **source.REDUCED,
         **{name: f"torch.{name}(a)" for name in _SAME_NAME.split()},
         "where": "torch.where(a, b, c)",
         "power_of_two": "torch.exp2(a)",

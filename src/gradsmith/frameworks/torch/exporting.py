@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.differentiate import nonlinear_rule
+from gradsmith.compiler.differentiate import why_no_slope
 from gradsmith.compiler.graph import Graph, Node, apply, rewrite, where
 from gradsmith.compiler.program import Program
 from gradsmith.compiler.simplify import lower
@@ -27,18 +27,20 @@ def run(call: Call, values: Sequence[Any]) -> list[Tensor]:
     given = {i: value for i, value in enumerate(values) if isinstance(value, Tensor)}
     if torch.onnx.is_in_onnx_export():
         # ONNX has no gradients.
-        (result,) = portable.evaluate(_for_onnx(graph), values, compute, call.place)
+        results = portable.evaluate(_for_onnx(graph), values, compute, call.place)
     else:
         # An exported graph may be trained whatever its examples required.
         floats = [i for i, tensor in given.items() if i < program.arity and tensor.is_floating_point()]
-        _warn_of_nonlinear_rules(program, floats)
-        (result,) = standard.evaluate(graph, values, floats, compute, call.place)
-    (value,) = lower(graph).outputs
-    unread = [tensor for i, tensor in given.items() if graph.inputs[i] not in value.leaves]
-    if unread or not value.args:
-        # Shapes stay out of Python, where a tracer would freeze them.
-        result = torch.broadcast_tensors(result, *unread)[0].clone()  # type: ignore[no-untyped-call]
-    return [result.to(tensors.DTYPES[call.dtypes.result])]
+        _warn_of_lost_gradients(program, floats)
+        results = standard.evaluate(graph, values, floats, compute, call.place)
+    finished, nodes = [], lower(graph).outputs
+    for index, (result, value) in enumerate(zip(results, nodes, strict=True)):
+        unread = [one for i, one in given.items() if program.reduces or graph.inputs[i] not in value.leaves]
+        if unread or not value.args or value in nodes[:index]:
+            # Shapes stay out of Python, where a tracer would freeze them.
+            result = torch.broadcast_tensors(result, *unread)[0].clone()  # type: ignore[no-untyped-call]
+        finished.append(result.to(tensors.DTYPES[call.dtypes.result]))
+    return finished
 
 
 def _for_onnx(graph: Graph) -> Graph:
@@ -63,12 +65,11 @@ def _for_onnx(graph: Graph) -> Graph:
     return Graph(graph.name, graph.inputs, rewrite(lower(graph).outputs, replaced))
 
 
-def _warn_of_nonlinear_rules(program: Program, positions: list[int]) -> None:
-    for position in positions:
-        culprit = nonlinear_rule(program.graph, frozenset({position}))
-        if culprit is not None:
+def _warn_of_lost_gradients(program: Program, positions: list[int]) -> None:
+    for position in positions if not standard.is_native(program.graph) else ():
+        if (cause := why_no_slope(program.graph, frozenset({position}))) is not None:
             warn(
-                f"The rule of `{culprit}` is not linear in `dy`, so standard operators cannot express it. "
+                f"{cause}, so standard operators cannot express it. "
                 f"Here, the gradient of `{program.label(position)}` of `{program.name}` will be NaN.\n"
                 f"Use the exported graph for inference, and train the original model."
             )

@@ -8,7 +8,7 @@ from torch.fx import Proxy
 
 from gradsmith.frameworks.torch import distributed
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, is_jit_tracing
-from gradsmith.language.state import Buffer, State
+from gradsmith.language.state import Buffer, Description
 from gradsmith.runtime import layers
 from gradsmith.runtime.op import Op
 
@@ -68,7 +68,7 @@ class Layer(nn.Module):
             # At the root of a trace, `torch.fx` gives one proxy for all the arguments.
             args, kwargs = tuple(args[i] for i in range(len(signature.inputs) - len(bound))), {}
         inputs = layers.call_inputs(definition, bound, args, kwargs)
-        data = [value for value in inputs.values() if isinstance(value, _TENSORS)]
+        data = [value for value in layers.data_of(definition, inputs) if isinstance(value, _TENSORS)]
         if data and isinstance(data[0], Proxy) and self._is_leaf_of(data[0].tracer):
             return self._as_node(data[0].tracer, args, kwargs)
         for name in bound:
@@ -110,7 +110,9 @@ class Layer(nn.Module):
         except (ValueError, RuntimeError):
             return value  # The op names the inputs that do not fit.
         assert isinstance(value, Tensor)
-        shape = layers.aligned_shape(self.op._definition, name, value.shape, axis, widest)
+        shape = layers.aligned_shape(
+            self.op._definition, name, value.shape, axis, widest, getattr(self, "axis", None)
+        )
         return value if len(shape) == value.dim() else value.reshape(shape)
 
     def extra_repr(self) -> str:
@@ -122,14 +124,14 @@ class Layer(nn.Module):
         return "Buffer" if name in self._buffers else "Param"
 
 
-def _initial(state: State) -> Tensor:
+def _initial(state: Description) -> Tensor:
     """On the CPU even where the layer is made on the meta device, and as one number if that is enough."""
     value = state._value
     is_uniform = value.size > 0 and (value == value.flat[0]).all()
     return torch.tensor(value.flat[0] if is_uniform else value, dtype=torch.float64, device="cpu")
 
 
-def _tensor(state: State) -> Tensor:
+def _tensor(state: Description) -> Tensor:
     return torch.tensor(
         state._value, dtype=DTYPES[state._dtype] if state._dtype else torch.get_default_dtype()
     )

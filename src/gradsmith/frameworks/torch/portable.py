@@ -25,6 +25,36 @@ def fmod(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(b.isinf() & a.isfinite(), a, torch.fmod(a, b))
 
 
+def reduced(
+    kind: str, value: Tensor, axes: tuple[int, ...], group: int | None, frame: Sequence[Any]
+) -> Tensor:
+    """The sum or the amax of each run of `value`, in a graph whose inputs have the shapes `frame`."""
+    lengths = {
+        axis: next(one[axis] for one in frame if len(one) >= -axis and one[axis] != 1) for axis in axes
+    }
+    if not value.dim() and group is None:
+        return value * math.prod(lengths.values()) if kind == "sum" else value
+    sizes = [*[1] * (-axes[0] - value.dim()), *value.shape]
+    value = value.expand([lengths.get(axis, size) for axis, size in enumerate(sizes, -len(sizes))])
+    if 0 in lengths.values():
+        return value
+
+    def over(value: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if kind == "amax":
+            return value.amax(axes, keepdim=True)
+        return value.sum(axes, keepdim=True, dtype=value.dtype if value.is_mps else torch.float64).to(
+            value.dtype
+        )
+
+    if group is None:
+        return over(value, axes)
+    last, length = value.movedim(axes[0], -1), lengths[axes[0]]
+    if length % group:
+        last = torch.nn.functional.pad(last, (0, -length % group), value=0 if kind == "sum" else -math.inf)
+    runs = last.reshape(*last.shape[:-1], last.shape[-1] // group, group)
+    return over(runs, (-1,)).expand(runs.shape).flatten(-2)[..., :length].movedim(-1, axes[0])
+
+
 def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     if not isinstance(value, float):
         # `torch.compile` keeps a symbolic number out of its guards only as a factor of a tensor.
@@ -51,7 +81,7 @@ def evaluate(
 
 @per_graph
 def _function(graph: Graph) -> Callable[..., tuple[Tensor, ...]]:
-    return source.function(graph, DIALECT, {"torch": torch, "fmod": fmod}, ["number"])
+    return source.function(graph, DIALECT, {"torch": torch, "fmod": fmod, "reduced": reduced}, ["number"])
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -132,6 +132,11 @@ def is_functionalizing() -> bool:
     return _transforms is not None and any(one.key() == _functionalize for one in _transforms() or ())
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing through an op, as it does after Dynamo is done."""
+    return _compilation is not None and _compilation() is not None
+
+
 def is_recording_operators() -> bool:
     """Whether `make_fx` is at work, and not for `torch.compile`, which records our backward too."""
     module = sys.modules.get("torch.fx.experimental.proxy_tensor")

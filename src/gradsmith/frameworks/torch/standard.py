@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.differentiate import Usage, nonlinear_rule, tangents
+from gradsmith.compiler.differentiate import Usage, tangents, why_no_slope
 from gradsmith.compiler.graph import Graph, walk
 from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.plan import plan
@@ -45,7 +45,7 @@ def evaluate(
         return portable.evaluate(graph, values, compute, device)
     fixed = [value.detach() if isinstance(value, Tensor) else value for value in values]
     results = list(portable.evaluate(graph, fixed, compute, device))
-    linear = frozenset(i for i in moving if nonlinear_rule(graph, frozenset({i})) is None)
+    linear = frozenset(i for i in moving if why_no_slope(graph, frozenset({i})) is None)
     is_curved = _is_curved(graph, linear)
     for position in moving:
         x = values[position].to(compute)

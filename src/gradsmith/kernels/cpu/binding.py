@@ -46,7 +46,9 @@ def add_entry(run: Code, kinds: Sequence[Kind]) -> None:
     def finish(status: ir.Value) -> None:
         code.finish(code.call(python_api("PyLong_FromLongLong"), I64, status))
 
-    with code.builder.if_then(code.test(code.word(geometry, Header.SIZE), "<", _SIZE_THAT_RELEASES_THE_LOCK)):
+    with code.builder.if_then(
+        code.test(code.word(geometry, Header.ELEMENTS), "<", _SIZE_THAT_RELEASES_THE_LOCK)
+    ):
         finish(code.invoke(run, geometry, threads, operands))
     state = code.call(python_api("PyEval_SaveThread"), I64)
     status = code.invoke(run, geometry, threads, operands)

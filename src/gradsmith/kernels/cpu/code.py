@@ -1,6 +1,6 @@
 """Scalar code around the vectors: functions, loops, variables and memory. Addresses are plain integers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,33 @@ from llvmlite import ir
 from gradsmith.kernels.cpu.target import Target
 from gradsmith.kernels.cpu.vector import I32, I64, Vec, splat
 
-Scalar = Any  # an ir.Value, or a Python int that stands for an i64
+Scalar = Any  # an ir.Value, an Int, or a Python int that stands for an i64
 WORD = 8
+
+
+class Int:
+    """A 64-bit integer that reads like arithmetic. Division is unsigned."""
+
+    def __init__(self, code: "Code", value: Scalar):
+        self._code, self.value = code, _value(value)
+
+    def __add__(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.add(self, other))
+
+    def __sub__(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.sub(self, other))
+
+    def __mul__(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.mul(self, other))
+
+    def __floordiv__(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.div(self, other))
+
+    def __mod__(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.rem(self, other))
+
+    def at_most(self, other: Scalar) -> "Int":
+        return Int(self._code, self._code.smaller(self, other))
 
 
 class Variable:
@@ -78,11 +103,11 @@ class Code:
         return self.add(address, self.mul(index, size))
 
     def load(self, address: Scalar, kind: ir.Type) -> Scalar:
-        return self.builder.load(self.builder.inttoptr(address, kind.as_pointer()), align=1)
+        return self.builder.load(self.builder.inttoptr(_value(address), kind.as_pointer()), align=1)
 
     def store(self, address: Scalar, value: Scalar) -> None:
         value = _value(value)
-        self.builder.store(value, self.builder.inttoptr(address, value.type.as_pointer()), align=1)
+        self.builder.store(value, self.builder.inttoptr(_value(address), value.type.as_pointer()), align=1)
 
     def word(self, address: Scalar, index: int) -> Scalar:
         return self.load(self.add(address, index * WORD), I64)
@@ -106,6 +131,15 @@ class Code:
     def integers(self, values: Sequence[int], element: ir.Type = I32) -> Vec:
         return self.vector(ir.Constant(ir.VectorType(element, len(values)), list(values)))
 
+    def shuffled(self, a: Vec, b: Vec, lanes: Sequence[int]) -> Vec:
+        """`lanes` counts through `a`, and on through `b`."""
+        return self.vector(self.builder.shuffle_vector(a.value, b.value, self.integers(lanes).value))
+
+    def halves(self, vector: Vec) -> tuple[Vec, Vec]:
+        lanes = range(vector.lanes)
+        half = len(lanes) // 2
+        return self.shuffled(vector, vector, lanes[:half]), self.shuffled(vector, vector, lanes[half:])
+
     def first_lanes(self, count: Scalar, lanes: int) -> Vec:
         """The mask of the lanes below `count`."""
         return self.integers(range(lanes)) < self.splat(
@@ -126,6 +160,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> Iterator[Scalar]:
+        """`step` may be a Variable that the body sets."""
         builder, before = self.builder, self.builder.block
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
         builder.cbranch(self.test(start, "<", stop), body, after)
@@ -133,16 +168,38 @@ class Code:
         index = builder.phi(I64)
         index.add_incoming(_value(start), before)
         yield index
-        following = self.add(index, step)
+        following = self.add(index, step.get() if isinstance(step, Variable) else step)
         index.add_incoming(following, builder.block)
         builder.cbranch(self.test(following, "<", stop), body, after)
         builder.position_at_end(after)
+
+    @contextmanager
+    def each(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> Iterator[Int]:
+        with self.loop(start, stop, step) as index:
+            yield self.int(index)
+
+    def fold(
+        self, start: Scalar, stop: Scalar, step: Scalar, first: Vec, turn: Callable[[Int, Vec], Vec]
+    ) -> Vec:
+        """A loop that carries a vector in registers. A Variable would go through memory."""
+        before = self.builder.block
+        with self.each(start, stop, step) as index:
+            carried = self.builder.phi(first.value.type)
+            following, last = turn(index, self.vector(carried)), self.builder.block
+        result = self.builder.phi(first.value.type)
+        for phi in (carried, result):
+            phi.add_incoming(first.value, before)
+            phi.add_incoming(following.value, last)
+        return self.vector(result)
 
     def copy(self, to: Scalar, source: Scalar, count: Scalar, size: int) -> None:
         with self.loop(0, count) as index:
             item = self.load(self.element(source, index, size), ir.IntType(8 * size))
             self.store(self.element(to, index, size), item)
 
+    def int(self, value: Scalar) -> Int:
+        return Int(self, value)
+
 
 def _value(scalar: Scalar) -> ir.Value:
-    return I64(scalar) if isinstance(scalar, int) else scalar
+    return I64(scalar) if isinstance(scalar, int) else scalar.value if isinstance(scalar, Int) else scalar

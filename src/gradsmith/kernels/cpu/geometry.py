@@ -13,6 +13,8 @@ from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Access, Kind
 # The float64 partial sums that a thread keeps for each channel of a gradient that comes in runs.
 SUM_LANES = 8
 CACHE_LINE = 64
+# The kinds of output that are summed.
+SUMMED = (Kind.SCALAR, Kind.RUNS, Kind.TILED)
 # A shorter tile is repeated, so that a vector never overlaps the sums that the last few have just stored.
 _SHORTEST_TILE = 4 * MAX_LANES
 # Threads pay from about this much work: 32K elements of a mask op, or 8K of mish.
@@ -43,10 +45,12 @@ class Header(enum.IntEnum):
     SIZE = 0
     MOST_PARTS = 1  # the work is cut into one part a thread, but no more than this
     SHARED_BYTES = 2  # scratch memory starts with tiles and totals,
-    PART_BYTES = 3  # and goes on with each part's partial sums
+    PART_BYTES = 3  # and goes on with each part's buffers and partial sums
     PARALLEL = 4
     THREAD_NUMBER = 5
     TEAM_SIZE = 6
+    GRANULE = 7  # these two are as in `Sizing`
+    ELEMENTS = 8
 
 
 class Field(enum.IntEnum):
@@ -63,10 +67,25 @@ def word_of(slot: int, field: Field) -> int:
     return len(Header) + slot * len(Field) + field
 
 
+def extra_word(slots: int, index: int) -> int:
+    """One of `Sizing.words`, in a kernel with so many operands."""
+    return word_of(slots, Field(0)) + index
+
+
+class Sizing(NamedTuple):
+    """What a kernel makes of a frame."""
+
+    size: int  # the flat indexes that threads share. For a scan, those of one step
+    elements: int  # of the whole frame
+    granule: int = MAX_LANES  # a thread's share is a multiple of this
+    buffer_bytes: int = 0  # of scratch memory for each thread
+    words: tuple[int, ...] = ()  # whatever else the kernel reads
+
+
 class Geometry:
     def __init__(
         self,
-        size: int,
+        sizing: Sizing,
         inputs: Sequence[Access],
         outputs: Sequence[Access],
         compute: str,
@@ -74,27 +93,28 @@ class Geometry:
         pool: Pool | None,
     ):
         words: list[int] = []
-        shared = part = 0
+        size, shared, part = sizing.elements, 0, padded(sizing.buffer_bytes)
         for slot, access in enumerate((*inputs, *outputs)):
             cycle = access.channels * access.inner
             period = cycle * -(-_SHORTEST_TILE // cycle)
             words += [access.channels, access.inner, period, shared, part]
             if slot < len(inputs):
                 shared += (
-                    _padded((period + MAX_LANES) * ITEM_SIZE[compute]) if access.kind is Kind.TILED else 0
+                    padded((period + MAX_LANES) * ITEM_SIZE[compute]) if access.kind is Kind.TILED else 0
                 )
-            elif access.kind not in (Kind.FULL, Kind.BITS):
-                shared += _padded(8 * access.channels)
-                part += _padded(
+            elif access.kind in SUMMED:
+                shared += padded(8 * access.channels)
+                part += padded(
                     8 * (period + MAX_LANES if access.kind is Kind.TILED else SUM_LANES * access.channels)
                 )
         worth = size * (cost + _MEMORY_COST) // _WORK_PER_THREAD
-        # Partial sums may take as much memory as a float32 result, and no more.
+        # Scratch memory may take as much memory as a float32 result, and no more.
         self.most_parts = max(1, min(worth, 4 * size // max(part, 1))) if pool else 1
-        header = [size, self.most_parts, shared, part, *(pool or (0, 0, 0))]
+        header = [sizing.size, self.most_parts, shared, part, *(pool or (0, 0, 0)), sizing.granule, size]
+        words += sizing.words
         self.words = (ctypes.c_int64 * (len(header) + len(words)))(*header, *words)
         self.address = ctypes.addressof(self.words)
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE

@@ -4,16 +4,23 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.simplify import lower
 from gradsmith.kernels.cpu import binding, expression, target
-from gradsmith.kernels.cpu.geometry import Geometry, Pool
-from gradsmith.kernels.cpu.loops import KernelKey, Loops
-from gradsmith.kernels.layout import Access
+from gradsmith.kernels.cpu.drivers.rows import Rows
+from gradsmith.kernels.cpu.drivers.scans import Tiles
+from gradsmith.kernels.cpu.geometry import Geometry, Pool, Sizing
+from gradsmith.kernels.cpu.loops import KernelKey, add_run
+from gradsmith.kernels.cpu.streams import Slot
+from gradsmith.kernels.cpu.sweep import Sweep, Unit
+from gradsmith.kernels.layout import Access, Frame
+from gradsmith.kernels.runs import runs_in
 
 # Past this cost, compiling would take seconds.
 COST_LIMIT = 2000
+# What a pass that computes a statistic counts as. The threads' shares must not depend on the rest of it.
+_COST_OF_A_STATISTIC = 10
 
 
 class Kernel:
@@ -27,26 +34,35 @@ class Kernel:
 
 
 def build(graph: Graph, key: KernelKey, machine: target.Target) -> ir.Module:
-    loops = Loops(_lowered(graph)[0], key, machine)
-    binding.add_entry(loops.run, [kind for kind, _ in key.slots])
-    return loops.module
+    unit, driver = Unit(ir.Module(), machine), _driver(graph, key)
+    body = (
+        driver.body(unit)
+        if driver
+        else Sweep(unit, _lowered(graph), key.compute, key.slots, is_flat=True).cover
+    )
+    binding.add_entry(add_run(unit, key, body, has_buffers=bool(driver)), [slot.kind for slot in key.slots])
+    return unit.module
 
 
 def is_too_large(graph: Graph) -> bool:
-    return _lowered(graph)[1] > COST_LIMIT
+    return _cost(graph) > COST_LIMIT
 
 
 def prepare(
     graph: Graph,
     compute: str,
-    size: int,
+    frame: Frame,
     inputs: Sequence[Access],
     outputs: Sequence[Access],
     pool: Pool | None,
 ) -> tuple[Kernel, Geometry]:
-    """The kernel for these operands of a result that is not empty, and the geometry to call it with."""
-    key = KernelKey(compute, tuple((access.kind, access.dtype) for access in (*inputs, *outputs)))
-    return _compiled(graph, key), Geometry(size, inputs, outputs, compute, _lowered(graph)[1], pool)
+    """The kernel for these operands of a frame that is not empty, and the geometry to call it with."""
+    slots = [Slot(one.kind, one.dtype, at, one.statistic) for at, one in enumerate((*inputs, *outputs))]
+    key = KernelKey(compute, tuple(slots[: len(inputs)]), tuple(slots[len(inputs) :]))
+    driver = _driver(graph, key)
+    sizing = driver.sizing(frame) if driver else Sizing(frame.size, frame.size)
+    cost = _COST_OF_A_STATISTIC if outputs[0].statistic else _cost(graph)
+    return _compiled(graph, key), Geometry(sizing, inputs, outputs, compute, cost, pool)
 
 
 @per_graph
@@ -55,7 +71,21 @@ def _compiled(graph: Graph, key: KernelKey) -> Kernel:
 
 
 @per_graph
-def _lowered(graph: Graph) -> tuple[Graph, int]:
-    """The graph in the primitives that have instructions, and its cost for each element."""
-    lowered = lower(graph, expression.INSTRUCTIONS)
-    return lowered, expression.cost(lowered.outputs)
+def _driver(graph: Graph, key: KernelKey) -> Rows | Tiles | None:
+    if isinstance(graph, Scan):
+        return Tiles(graph, key)
+    return Rows(_lowered(graph), key) if runs_in(_lowered(graph)) else None
+
+
+@per_graph
+def _lowered(graph: Graph) -> Graph:
+    """In the primitives that have instructions."""
+    return lower(graph, expression.INSTRUCTIONS)
+
+
+@per_graph
+def _cost(graph: Graph) -> int:
+    """For each element."""
+    if isinstance(graph, Scan):
+        return _cost(graph.step) + (_cost(graph.history[0]) if graph.history else 0)
+    return expression.cost(_lowered(graph).outputs)

@@ -3,6 +3,7 @@
 A stream is made before the loop. Inside it, `read` or `write` is emitted once, and moves the stream on.
 """
 
+import math
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -10,28 +11,55 @@ from llvmlite import ir
 from gradsmith.kernels.cpu.code import Code, Scalar, Variable
 from gradsmith.kernels.cpu.geometry import SUM_LANES, Field, Header, word_of
 from gradsmith.kernels.cpu.storage import STORAGE, narrow, widen
-from gradsmith.kernels.cpu.vector import F64, I32, Vec
+from gradsmith.kernels.cpu.vector import F64, Vec
 from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Kind
+
+
+class Slot(NamedTuple):
+    """What a sweep is compiled for, of one of its operands."""
+
+    kind: Kind
+    dtype: str = ""
+    operand: int | None = None  # its position among the kernel's. None for a padded buffer in scratch memory
+    statistic: str = ""  # as in `Access`
 
 
 class Operand(NamedTuple):
     """One operand, as the function under construction sees it."""
 
     code: Code
-    slot: int
-    kind: Kind
-    dtype: str
+    slot: Slot
     compute: str
     lanes: int
     geometry: Scalar
-    operands: Scalar
+    address: Scalar
     scratch: Scalar
 
-    def address(self) -> Scalar:
-        return self.code.word(self.operands, self.slot)
+    @property
+    def neutral(self) -> float:
+        return -math.inf if self.slot.statistic == "amax" else 0
+
+    def combined(self, a: Vec, b: Vec) -> Vec:
+        return ((a < b) | (b != b)).select(b, a) if self.slot.statistic == "amax" else a + b
+
+    def gathered(self, address: Scalar, lanes: int) -> Vec:
+        """Partial results, which are float64."""
+        return self._coded(self.code.load_vector(address, F64, lanes))
+
+    def gather(self, address: Scalar, value: Vec) -> None:
+        total = self.combined(self.gathered(address, value.lanes), value.to(F64))
+        self.code.store(address, self._coded(total).value)
+
+    def _coded(self, value: Vec) -> Vec:
+        """Scratch memory starts as zeros, and this makes those stand for the neutral value."""
+        return (
+            (value.as_integer() ^ value.constant(self.neutral).as_integer()).as_float()
+            if self.neutral
+            else value
+        )
 
     def field(self, field: Field) -> Scalar:
-        return self.code.word(self.geometry, word_of(self.slot, field))
+        return self.code.word(self.geometry, word_of(self.slot.operand or 0, field))
 
     def shared(self) -> Scalar:
         return self.code.add(self.scratch, self.field(Field.SHARED_OFFSET))
@@ -44,21 +72,22 @@ class Operand(NamedTuple):
 
     def load(self, address: Scalar, index: Scalar, lanes: int) -> Vec:
         raw = self.code.load_vector(
-            self.code.element(address, index, ITEM_SIZE[self.dtype]), STORAGE[self.dtype], lanes
+            self.code.element(address, index, ITEM_SIZE[self.slot.dtype]), STORAGE[self.slot.dtype], lanes
         )
-        return widen(raw, self.dtype, self.compute)
+        return widen(raw, self.slot.dtype, self.compute)
 
     def store(self, address: Scalar, index: Scalar, value: Vec) -> None:
         self.code.store(
-            self.code.element(address, index, ITEM_SIZE[self.dtype]), narrow(value, self.dtype).value
+            self.code.element(address, index, ITEM_SIZE[self.slot.dtype]),
+            narrow(value, self.slot.dtype).value,
         )
 
     def single(self) -> Vec:
         """A number or a scalar, in one lane."""
-        if self.kind is Kind.NUMBER:
-            number = self.code.splat(self.code.builder.bitcast(self.address(), F64), 1)
+        if self.slot.kind is Kind.NUMBER:
+            number = self.code.splat(self.code.builder.bitcast(self.address, F64), 1)
             return widen(number, "float64", self.compute)
-        return self.load(self.address(), 0, 1)
+        return self.load(self.address, 0, 1)
 
 
 class Span(NamedTuple):
@@ -67,12 +96,13 @@ class Span(NamedTuple):
     part: Scalar
     start: Scalar
     real: Vec  # the lanes that are not padding
+    is_flat: bool  # whether padding only ever follows the end of the last run
 
 
 class Full:
     def __init__(self, operand: Operand, span: Span):
         self._operand = operand
-        self._address = operand.address()
+        self._address = operand.address
 
     def read(self, index: Scalar) -> Vec:
         return self._operand.load(self._address, index, self._operand.lanes)
@@ -81,10 +111,15 @@ class Full:
         self._operand.store(self._address, index, value)
 
 
+class Total(Full):
+    def write(self, index: Scalar, value: Vec) -> None:
+        self._operand.gather(self._operand.code.element(self._address, index, 8), value)
+
+
 class Bits:
     def __init__(self, operand: Operand, span: Span):
         self._code, self._lanes = operand.code, operand.lanes
-        self._address = operand.address()
+        self._address = operand.address
         self._lane = ir.IntType(8 * ITEM_SIZE[operand.compute])
 
     def _at(self, index: Scalar) -> Scalar:
@@ -106,8 +141,8 @@ class Runs:
 
     def __init__(self, operand: Operand, span: Span):
         code = self._code = operand.code
-        self._operand, self._real = operand, span.real
-        self._address, self._sums = operand.address(), operand.partial_sums(span.part)
+        self._operand, self._real, self._is_flat = operand, span.real, span.is_flat
+        self._address, self._sums = operand.address, operand.partial_sums(span.part)
         self._channels, self._inner = operand.field(Field.CHANNELS), operand.field(Field.INNER)
         self._channel = Variable(code, code.rem(code.div(span.start, self._inner), self._channels))
         self._left = Variable(code, code.sub(self._inner, code.rem(span.start, self._inner)))
@@ -142,27 +177,23 @@ class Runs:
     def write(self, index: Scalar, value: Vec) -> None:
         code, lanes = self._code, self._operand.lanes
         channel, following, left = self._step()
-        # Padding only ever follows the end of the last run.
+        neutral = self._operand.neutral
+        value = value if self._is_flat else self._real.select(value, neutral)
         with code.builder.if_else(code.test(left, ">=", lanes)) as (whole, split):
             with whole:
                 self._add(channel, value)
             with split:
                 first = code.first_lanes(left, lanes)
-                self._add(channel, first.select(value, 0))
-                self._add(following, (self._real & ~first).select(value, 0))
+                self._add(channel, first.select(value, neutral))
+                self._add(following, (self._real & ~first).select(value, neutral))
 
     def _add(self, channel: Scalar, value: Vec) -> None:
-        code = self._code
+        code, operand = self._code, self._operand
+        # A statistic is added in float64 throughout, as it is on the portable path.
+        value = value.to(F64) if operand.slot.statistic == "sum" else value
         while value.lanes > SUM_LANES:
-            half = value.lanes // 2
-            low, high = (
-                code.vector(
-                    code.builder.shuffle_vector(value.value, value.value, code.integers(lanes, I32).value)
-                )
-                for lanes in (range(half), range(half, 2 * half))
-            )
-            value = low + high
-        _accumulate(code, code.element(self._sums, channel, 8 * SUM_LANES), value)
+            value = operand.combined(*code.halves(value))
+        operand.gather(code.element(self._sums, channel, 8 * SUM_LANES), value)
 
 
 class Tiled:
@@ -185,12 +216,16 @@ class Tiled:
         return self._code.load_vector(address, STORAGE[compute], self._operand.lanes)
 
     def write(self, index: Scalar, value: Vec) -> None:
-        _accumulate(self._code, self._code.element(self._sums, self._step(), 8), self._real.select(value, 0))
+        operand = self._operand
+        operand.gather(
+            self._code.element(self._sums, self._step(), 8), self._real.select(value, operand.neutral)
+        )
 
 
 # A scalar's gradient is summed as a single run.
 STREAMS: dict[Kind, type[Full | Bits | Runs | Tiled]] = {
     Kind.FULL: Full,
+    Kind.TOTAL: Total,
     Kind.BITS: Bits,
     Kind.SCALAR: Runs,
     Kind.RUNS: Runs,
@@ -200,7 +235,7 @@ STREAMS: dict[Kind, type[Full | Bits | Runs | Tiled]] = {
 
 def fill_tile(operand: Operand) -> None:
     """Before the loop: spells out a tiled input, in the compute dtype."""
-    code, address, tile = operand.code, operand.address(), operand.shared()
+    code, address, tile = operand.code, operand.address, operand.shared()
     channels = _Cycle(code, operand.field(Field.INNER), operand.field(Field.CHANNELS))
     with code.loop(0, code.add(operand.field(Field.PERIOD), MAX_LANES)) as index:
         value = operand.load(address, channels.step(), 1)
@@ -209,19 +244,19 @@ def fill_tile(operand: Operand) -> None:
 
 def finish_sums(operand: Operand, parts: Scalar) -> None:
     """After the loop: adds up every part's sums, in a fixed order, and rounds each total once."""
-    code, address, totals = operand.code, operand.address(), operand.shared()
+    code, address, totals = operand.code, operand.address, operand.shared()
     count = operand.field(Field.CHANNELS)
-    if operand.kind is Kind.TILED:
+    if operand.slot.kind is Kind.TILED:
         inner, length = operand.field(Field.INNER), code.add(operand.field(Field.PERIOD), MAX_LANES)
     else:
         inner, length = SUM_LANES, code.mul(count, SUM_LANES)
     with code.loop(0, parts) as part:
         sums, channels = operand.partial_sums(part), _Cycle(code, inner, count)
         with code.loop(0, length) as index:
-            value = code.load_vector(code.element(sums, index, 8), F64, 1)
-            _accumulate(code, code.element(totals, channels.step(), 8), value)
+            value = operand.gathered(code.element(sums, index, 8), 1)
+            operand.gather(code.element(totals, channels.step(), 8), value)
     with code.loop(0, count) as channel:
-        operand.store(address, channel, code.load_vector(code.element(totals, channel, 8), F64, 1))
+        operand.store(address, channel, operand.gathered(code.element(totals, channel, 8), 1))
 
 
 class _Cycle:
@@ -238,7 +273,3 @@ class _Cycle:
         following = code.wrapped(code.add(channel, 1), self._channels)
         self._channel.set(code.choose(code.test(within, "==", 0), following, channel))
         return channel
-
-
-def _accumulate(code: Code, address: Scalar, value: Vec) -> None:
-    code.store(address, (code.load_vector(address, F64, value.lanes) + value.to(F64)).value)

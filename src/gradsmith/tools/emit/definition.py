@@ -88,11 +88,11 @@ class _DefinitionWriter:
     def _value(self, variant: Variant) -> list[str]:
         formula = variant.formula
         draws = [draw.leaf for draw in formula.noise]
-        return self._body([formula.value], _parameter_names(formula), formula, draws)
+        return self._body(formula.values, _parameter_names(formula), formula, draws)
 
     def _rule(self, variant: Variant) -> list[str]:
         formula, rule = variant.formula, variant.formula.rule
-        known = {**_parameter_names(formula), rule.dy: self._dy}
+        known = {**_parameter_names(formula), rule.dys[0]: self._dy}
         # A rule's first draws are those of its op.
         return self._body(rule.gradients, known, formula, rule.operands[len(known) - 1 :])
 
@@ -108,9 +108,9 @@ class _DefinitionWriter:
         inputs = [known[node] for node in (*formula.inputs, *noise)]
         options = [known[node] for node in formula.options]
         keywords = ["*", *(f"{option}: float" for option in options)] if options else []
-        value = self._body([formula.value], known, formula, [])
+        value = self._body(formula.values, known, formula, [])
         results, draws = [*rule.gradients, *[None] * len(noise)], rule.operands[len(known) :]
-        gradients = self._body(results, {**known, rule.dy: self._dy}, formula, draws)
+        gradients = self._body(results, {**known, rule.dys[0]: self._dy}, formula, draws)
         op = "\n".join(block(f"def {name}({', '.join([*inputs, *keywords])})", value, "gs.op"))
         return f"{op}\n\n\n{self._rule_of(name, inputs, options, gradients)}"
 

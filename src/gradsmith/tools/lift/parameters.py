@@ -60,7 +60,7 @@ def of(subject: Subject) -> list[OpParameter]:
     for name, value, origin in given:
         default = declared[name].default if name in declared else REQUIRED
         is_keyword = name in declared and declared[name].kind is inspect.Parameter.KEYWORD_ONLY
-        # State has no default, so no input before it can have one.
+        # Description has no default, so no input before it can have one.
         is_option = is_keyword or (has_state and isinstance(origin, str))
         if isinstance(value, SlotRef):
             found.append(

@@ -40,13 +40,14 @@ def unavailable() -> str | None:
 
 def function(work: Pass) -> Callable[..., tuple[Tensor, ...]]:
     """The pass's schedule, printed as a function for graph mode."""
-    steps, _, results = schedule.of_pass(work)
-    body, scope = [], {}
+    steps, _, results = schedule.of_pass(work, schedule.Kernels())
+    body, scope = [], dict[str, Any]()
     for step in steps:
         inputs = ", ".join(f"x{value}" for value in step.inputs)
         if isinstance(step, Loop):
-            scope = _scope(step)
-            body.append(f"parts = kernel(header, {inputs})")
+            number = step.outputs[0]
+            scope.update({f"{name}{number}": value for name, value in _scope(step).items()})
+            body.append(f"parts = kernel{number}(header{number}, {inputs})")
             made = [
                 f"parts[{i}]" if stored(spec).shape else f"ops.reshape(parts[{i}], ())"
                 for i, spec in enumerate(step.work.outputs)

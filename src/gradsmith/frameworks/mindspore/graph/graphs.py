@@ -71,17 +71,23 @@ class Source:
         route = _route(call, with_bits=True)
         fused = _compiles(call, route)
         cell = rules.cell(route if fused else _route(call, with_bits=False), fused=fused)
-        return [*statements, f"return {self.name(cell)}({', '.join(names)})[0]"]
+        picked = f":{len(call.program.graph.outputs)}" if call.program.is_tuple else "0"
+        return [*statements, f"return {self.name(cell)}({', '.join(names)})[{picked}]"]
 
     def vjp(
         self, definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> list[str]:
         call, statements, names = self._operands(definition, args, kwargs)
-        dy, compute = entry_of("mindspore").checked_dy(call, dy), call.dtypes.compute
-        route = _route(call, compute, with_bits=False)
+        dys, compute = entry_of("mindspore").checked_dys(call, dy), call.dtypes.compute
+        route = _route(call, compute, with_bits=False).without(operands.unused(dys))
         cell = rules.cell(route, fused=_compiles(call, route))
-        upstream = f"ops.broadcast_to({_converted(dy, compute)}, {cells.shape_of(names)})"
-        statements.append(f"all = {self.name(cell)}.bprop({', '.join(names)}, (), ({upstream},))")
+        upstream = [
+            f"ops.broadcast_to({_converted(0.0 if dy is None else dy, compute)}, {cells.shape_of(names)})"
+            for dy in dys
+        ]
+        statements.append(
+            f"all = {self.name(cell)}.bprop({', '.join(names)}, (), {cells.as_tuple(upstream)})"
+        )
         gradients = route.plan.backward.gradients[: call.program.arity]
         picked = ["None" if gradient is None else f"all[{i}]" for i, gradient in enumerate(gradients)]
         return [*statements, f"return {cells.as_tuple(picked)}"]
@@ -90,6 +96,11 @@ class Source:
         self, definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Call, list[str], list[str]]:
         """The call, statements that make a float tensor of each operand and draw, and the names of those."""
+        if definition.step is not definition:
+            raise GradsmithError(
+                f"The scan `{definition.name}` cannot be part of a compiled MindSpore graph.\n"
+                f"Call it in PyNative mode, outside `ms.jit`, or call `{definition.name}.step` in a loop."
+            )
         call = entry_of("mindspore").check(*definition.bind(args, kwargs))
         program, values = call.program, call.values
         known = [value.value if isinstance(value, Symbol) else value for value in values]
@@ -122,7 +133,7 @@ def _compiles(call: Call, route: Route) -> bool:
         return False
     try:
         for work in (route.forward, *route.stages.values()):
-            for step in schedule.of_pass(work).steps:
+            for step in schedule.of_pass(work, schedule.Kernels()).steps:
                 if isinstance(step, schedule.Loop):
                     fusing.compiled(step)
     except cpu.CannotLoad as error:

@@ -63,6 +63,10 @@ specialise = _Specialise()
 
 
 def _operand(expression: str, value: Any, dtype: Any) -> Any:
+    if isinstance(value, tuple) and isinstance(dtype, tuple | list):  # the `dy` of an op with several results
+        return tuple(
+            _operand(f"{expression}[{i}]", *pair) for i, pair in enumerate(zip(value, dtype, strict=True))
+        )
     if isinstance(value, Tensor):
         return Symbol(expression, value.shape, name_of(value.dtype))
     if value is None and dtype in ms.common.dtype.number_type:

@@ -89,7 +89,7 @@ Answer ask(Topic topic, const Words& question) {
 // ---- A node's attributes, and what follows from them.
 
 struct Form {
-  Word id, tensors;
+  Word id, tensors, results;
   bool draws;
   Words kept;     // the inputs that MXNet keeps for backward
   Words numbers;  // the bits of doubles
@@ -114,7 +114,7 @@ void parse(NodeAttrs* attrs) {
   const old_abi::Dictionary& dict = view(*attrs).dict;
   const Answer answer = ask(kForm, dict.get("call"));
   const Words& words = *answer;
-  Form form{words[0], words[1], words[2] != 0, Words(words.begin() + 4, words.end()),
+  Form form{words[0], words[1], words[4], words[2] != 0, Words(words.begin() + 5, words.end()),
             parse_numbers(dict.get("numbers"))};
   if (static_cast<Word>(form.numbers.size()) != words[3]) {
     fail("The `numbers` of a gradsmith node do not match its `call`.\nExport the model again.");
@@ -135,7 +135,9 @@ bool infer_shapes(const NodeAttrs& attrs, mxnet::ShapeVector* in, mxnet::ShapeVe
   const Word* next = answer->data();
   bool complete = true;
   for (auto* shapes : {in, out}) {
+    const Word* first = next;
     for (auto& shape : *shapes) {
+      if (shapes == out) next = first;  // all the results have one shape
       const Word rank = *next++;
       if (rank >= 0) {
         shape = mxnet::TShape(rank, -1);
@@ -153,7 +155,7 @@ bool infer_types(const NodeAttrs& attrs, std::vector<int>* in, std::vector<int>*
   question.push_back(out->at(0));
   const Answer answer = ask(kTypes, question);
   in->assign(answer->begin(), answer->end() - 1);
-  out->at(0) = answer->back();
+  std::fill(out->begin(), out->end(), answer->back());
   return std::count(answer->begin(), answer->end(), -1) == 0;
 }
 
@@ -333,9 +335,9 @@ bool refuse_second_order(const NodeAttrs&, mxnet::ShapeVector*, mxnet::ShapeVect
 
 // ---- Registering.
 
-uint32_t one(const NodeAttrs&) { return 1; }
+uint32_t results(const NodeAttrs& attrs) { return form_of(attrs).results; }
 uint32_t tensors(const NodeAttrs& attrs) { return form_of(attrs).tensors; }
-uint32_t dy_and_kept(const NodeAttrs& attrs) { return 1 + form_of(attrs).kept.size(); }
+uint32_t dy_and_kept(const NodeAttrs& attrs) { return results(attrs) + form_of(attrs).kept.size(); }
 
 std::vector<std::string> input_names(const NodeAttrs& attrs) {
   std::vector<std::string> names;
@@ -365,7 +367,7 @@ EXPORT void gradsmith_register(decltype(python) answer) {
   using old_abi::set_attribute;
   python = answer;
 
-  const nnvm::Op& op = define("gradsmith", tensors, one);
+  const nnvm::Op& op = define("gradsmith", tensors, results);
   set_attribute(op, "FListInputNames", function(input_names));
   set_attribute(op, "FInferShape", function(infer_shapes));
   set_attribute(op, "FInferType", function(infer_types));

@@ -30,13 +30,19 @@ def step(loop: Loop) -> tuple[int, list[int]]:
     """The address and the geometry of a function that does what the kernel would."""
     _drain_before_fork_and_exit()
     work, accesses = loop.work, (*loop.reads, *loop.writes)
-    function = _function(work.graph, work.compute, tuple((access.kind, access.dtype) for access in accesses))
+    function = _function(
+        work.graph, work.compute, tuple(one._replace(channels=1, inner=1) for one in accesses)
+    )
     geometry = [work.frame.size, *(word for access in accesses for word in (access.channels, access.inner))]
-    return ctypes.cast(function, ctypes.c_void_p).value or 0, geometry
+    return ctypes.cast(function, ctypes.c_void_p).value or 0, [
+        *geometry,
+        len(work.frame.shape),
+        *work.frame.shape,
+    ]
 
 
 @per_graph
-def _function(graph: Graph, compute: str, slots: tuple[tuple[Kind, str], ...]) -> Any:
+def _function(graph: Graph, compute: str, slots: tuple[Access, ...]) -> Any:
     return _Step(functools.partial(_guarded, graph, compute, slots))
 
 
@@ -48,18 +54,25 @@ def _drain_before_fork_and_exit() -> None:
 
 
 def _guarded(
-    graph: Graph, compute: str, slots: Sequence[tuple[Kind, str]], geometry: Any, _: int, addresses: Any
+    graph: Graph, compute: str, slots: Sequence[Access], geometry: Any, _: int, addresses: Any
 ) -> int:
     try:
         size, arity = geometry[0], len(graph.inputs)
         operands = [
-            (Access(kind, dtype, *geometry[1 + 2 * slot : 3 + 2 * slot]), addresses[slot], size)
-            for slot, (kind, dtype) in enumerate(slots)
+            (
+                one._replace(channels=geometry[1 + 2 * slot], inner=geometry[2 + 2 * slot]),
+                addresses[slot],
+                size,
+            )
+            for slot, one in enumerate(slots)
         ]
-        results = evaluate(graph, [_read(*operand) for operand in operands[:arity]], compute)
+        rank = 1 + 2 * len(slots)
+        shape = geometry[rank + 1 : rank + 1 + geometry[rank]]
+        inputs = [np.broadcast_to(_read(*operand), size).reshape(shape) for operand in operands[:arity]]
+        results = evaluate(graph, inputs, compute)
         with np.errstate(all="ignore"):
             for operand, result in zip(operands[arity:], results, strict=True):
-                _write(*operand, np.broadcast_to(result, size))
+                _write(*operand, np.broadcast_to(result, shape).ravel())
     except BaseException:  # nothing can be raised through C++
         return 1
     return 0
@@ -86,5 +99,6 @@ def _write(access: Access, address: int, size: int, result: NDArray[Any]) -> Non
     if access.kind is Kind.BITS:
         result = np.packbits(result, bitorder="little")
     elif access.kind is not Kind.FULL:
-        result = result.reshape(-1, access.channels, access.inner).sum((0, 2), dtype=np.float64)
+        combine = np.maximum if access.statistic == "amax" else np.add
+        result = combine.reduce(result.reshape(-1, access.channels, access.inner), (0, 2), np.float64)
     _memory(access, address, size)[:] = result

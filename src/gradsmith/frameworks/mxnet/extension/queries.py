@@ -56,7 +56,14 @@ def _describe(form: Form) -> list[int]:
         if form not in _ids:
             _ids[form] = len(_forms)
             _forms.append(form)
-    return [_ids[form], len(form.tensors), draws, len(form.numbers), *scripts.kept(form)]
+    return [
+        _ids[form],
+        len(form.tensors),
+        draws,
+        len(form.numbers),
+        len(form.program().graph.outputs),
+        *scripts.kept(form),
+    ]
 
 
 def _read_shapes(words: Iterator[int]) -> list[Shape | None]:

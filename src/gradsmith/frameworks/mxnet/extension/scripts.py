@@ -8,6 +8,7 @@ from gradsmith.compiler.plan import plan
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.mxnet.extension.steps import Arena, Buffer, Region, Script
 from gradsmith.frameworks.mxnet.form import Form
+from gradsmith.kernels import cpu
 from gradsmith.runtime import operands, schedule
 from gradsmith.runtime.operands import Shape
 from gradsmith.runtime.route import NUMBER, Pass, Route, Spec
@@ -19,6 +20,8 @@ def route_of(form: Form, program: Program, shapes: Sequence[Shape], dtypes: Sequ
     """`shapes` and `dtypes` are those of the form's tensors. A gradient has the dtype of its input."""
     aligned, (compute, result) = form.shapes(shapes), form.dtypes(dtypes)
     operands.result_shape(program, aligned)
+    if program.reduces:
+        program = program.with_extents([tuple(size != 1 for size in shape) for shape in aligned])
     stored = [*form.by_operand(dtypes, NUMBER), *["float32"] * len(program.noise)]
     specs = [*map(Spec, program.with_noise(aligned, operands.broadcast), stored)]
     return Route(Pass.over(program.graph, compute, specs, result), form.wanted, stored, with_bits=True)
@@ -59,6 +62,7 @@ class _Mode:
 
     def __init__(self, form: Form, route: Route):
         self._form, self._route = form, route
+        self._kernels = schedule.Kernels(reduce=form.kernels and not cpu.unavailable())
         self.saved = Arena(Region.SAVED)
         specs = route.work.inputs
         self._noise = [self.saved.new(spec) for spec in specs[len(form.names) :]]
@@ -95,7 +99,9 @@ class _Mode:
             for at, buffer in self._for_backward.items():
                 if buffer.region is not self._operands[at].region:
                     script.copy(self._operands[at], buffer)
-            script.run(schedule.of_pass(self._route.forward), self._operands, [*results, *self._bits])
+            script.run(
+                schedule.of_pass(self._route.forward, self._kernels), self._operands, [*results, *self._bits]
+            )
         return script
 
     def backward(self) -> Script:
@@ -108,7 +114,7 @@ class _Mode:
         if route.work.frame.size:
             dys = [Buffer(Region.INPUT, at, spec) for at, spec in enumerate(route.work.outputs)]
             given = [*dys, *self._for_backward.values(), *self._bits]
-            script.run(schedule.of_backward(route, route.given), given, targets)
+            script.run(schedule.of_backward(route, route.given, self._kernels), given, targets)
         for target, gradient in zip(targets, route.plan.backward.gradients, strict=True):
             if target and not (gradient is not None and route.work.frame.size):
                 script.clear(target)

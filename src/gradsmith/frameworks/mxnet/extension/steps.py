@@ -98,7 +98,7 @@ class Script:
 
     def _loop(self, loop: Loop) -> tuple[int, list[int]]:
         _scheduled.add(loop.work.graph)
-        if why_no_kernel(loop.work.graph, self._kernels) is None:
+        if why_no_kernel(loop.work.graph, self._kernels) is None and not loop.work.obstacle:
             try:
                 return _kernel(loop)
             except cpu.CannotLoad as error:
@@ -132,9 +132,7 @@ def _kernel(loop: Loop) -> tuple[int, list[int]]:
     from gradsmith.kernels.cpu.kernel import prepare
 
     work = loop.work
-    kernel, geometry = prepare(
-        work.graph, work.compute, work.frame.size, loop.reads, loop.writes, Pool.of(_LIB)
-    )
+    kernel, geometry = prepare(work.graph, work.compute, work.frame, loop.reads, loop.writes, Pool.of(_LIB))
     return kernel.address, list(geometry.words)
 
 

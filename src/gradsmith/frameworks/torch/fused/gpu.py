@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.graph import Graph
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.memo import per_graph
 from gradsmith.errors import how_to_install, warn
 from gradsmith.frameworks.torch.fused import gpu_launch, gpu_probe
 from gradsmith.kernels import gpu
 from gradsmith.kernels.gpu.grid import Grid, KernelKey
+from gradsmith.kernels.runs import runs_in
 from gradsmith.runtime.schedule import Loop, Runner
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def why_no_kernel(graph: Graph, device: torch.device) -> str | None:
         return "there are no kernels for ROCm"
     if (reason := gpu.unavailable()) is not None:
         return reason
+    if isinstance(graph, Scan) or runs_in(graph):
+        return "there are no Triton kernels for scans and reductions"
     from gradsmith.kernels.gpu.kernel import is_too_large
 
     if is_too_large(graph):

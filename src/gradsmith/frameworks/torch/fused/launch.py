@@ -13,9 +13,7 @@ from gradsmith.runtime.schedule import Loop, Runner
 
 def step(loop: Loop) -> Runner:
     work = loop.work
-    kernel, geometry = prepare(
-        work.graph, work.compute, work.frame.size, loop.reads, loop.writes, threads.pool()
-    )
+    kernel, geometry = prepare(work.graph, work.compute, work.frame, loop.reads, loop.writes, threads.pool())
     bind = _unrolled(tuple(access.kind is Kind.NUMBER for access in loop.reads), len(loop.writes))
     return bind(kernel.call, geometry, empty_on_cpu, buffers.allocations(work), buffers.extents(work))
 

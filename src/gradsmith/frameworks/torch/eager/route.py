@@ -10,29 +10,26 @@ from gradsmith.compiler.graph import Node
 from gradsmith.compiler.memo import keep
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import autograd, private, tensors
-from gradsmith.frameworks.torch.fused import bits, buffers, gpu
+from gradsmith.frameworks.torch.fused import bits, gpu
 from gradsmith.frameworks.torch.fused.guards import layout_key
 from gradsmith.frameworks.torch.fused.steps import Steps
-from gradsmith.kernels.gpu.grid import shares_channels
 from gradsmith.language.config import kernels_enabled
-from gradsmith.runtime import running, schedule
-from gradsmith.runtime.call import Call
+from gradsmith.runtime import operands, running, schedule
+from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.route import Pass, Route, Spec
 from gradsmith.runtime.schedule import Runner
 
 
 class BoundRoute:
-    """It holds no tensor, so it keeps none alive.
-
-    A backward here takes `dy`, the saved tensors, the bits and the numbers. It returns a gradient for each
-    input of the graph, and then None for this object, which is the last argument of the autograd Function.
-    """
+    """It holds no tensor, so it keeps none alive."""
 
     def __init__(self, call: Call, wanted: Sequence[int], *, with_bits: bool = True):
         self._task = task = call.task
         self._steps = Steps(call.place, kernels_enabled())
-        self._can_sum = shares_channels if gpu.serves(call.place) else None
-        specs = [*map(self._spec, call.values), *(Spec(shape, task.compute) for shape in call.noise_shapes)]
+        specs = [
+            *map(self._steps.spec_of, call.values),
+            *(Spec(shape, task.compute) for shape in call.noise_shapes),
+        ]
         work = Pass.over(task.graph, task.compute, specs, task.result)
         self.route = route = Route(work, wanted, call.gradient_dtypes, with_bits=with_bits)
         self.wanted, self.result = bool(wanted), task.result
@@ -46,22 +43,46 @@ class BoundRoute:
         # From the values, followed by forward's outputs.
         self.to_save = running.picker([*saved, *range(first_bit, first_bit + len(plan.bits))])
         self.numbers = running.picker(numbers)
-        self._leaves = [
-            *plan.backward.dys,
-            *(inputs[i] for i in saved),
-            *plan.bits,
-            *(inputs[i] for i in numbers),
-        ]
-        self._backwards: dict[object, Runner] = {}
-        self._latest: tuple[Callable[..., bool], bool | None, Runner] = private.never, None, self._portable
+        self._kept = [*(inputs[i] for i in saved), *plan.bits, *(inputs[i] for i in numbers)]
+        self._backwards = {frozenset[int](): BoundBackward(task, route, self._steps, self._kept)}
+        self.backward_for = self._backwards[frozenset()].backward_for
 
     def path(self) -> str:
         """For `explain`."""
-        if (reason := self._steps.why_no_kernel(self.route.forward.graph)) is not None:
+        if (reason := self._steps.why_no_kernel(self.route.forward)) is not None:
             return f"portable, because {reason}"
         path = gpu.PATH if gpu.serves(self._steps.device) else _cpu_path()
-        reason = next(filter(None, (self._steps.why_no_kernel(one.graph) for one in self.route.stages)), None)
+        reason = next(filter(None, map(self._steps.why_no_kernel, self.route.stages.values())), None)
         return path if reason is None else f"{path}. Backward is portable, because {reason}"
+
+    def gradients(
+        self, dys: Sequence[Tensor | None], saved: Sequence[Tensor], numbers: Sequence[float]
+    ) -> Sequence[Any]:
+        """For any number of results, of which some may have no `dy`."""
+        if (unused := operands.unused(dys)) not in self._backwards:
+            self._backwards[unused] = BoundBackward(
+                self._task, self.route.without(unused), self._steps, self._kept
+            )
+        given = (*(dy for dy in dys if dy is not None), *saved)
+        return self._backwards[unused].backward_for(given, tuple(numbers))((*given, *numbers))
+
+    def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        self.forward = running.bind(schedule.of_pass(self.route.forward, self._steps.abilities), self._steps)
+        return self.forward(values)
+
+
+class BoundBackward:
+    """A route's backward, for whatever layouts its tensors come back in.
+
+    It takes each `dy`, the saved tensors, the bits and the numbers. It returns a gradient for each input of
+    the graph, and then None for the route, which is the last argument of the autograd Function.
+    """
+
+    def __init__(self, task: Task, route: Route, steps: Steps, kept: Sequence[Node]):
+        self._task, self.route, self._steps = task, route, steps
+        self._leaves = [*(dy for dy in route.plan.backward.dys if dy in route.given), *kept]
+        self._backwards: dict[object, Runner] = {}
+        self._latest: tuple[Callable[..., bool], bool | None, Runner] = private.never, None, self._portable
 
     def backward_for(self, given: tuple[Tensor, ...], numbers: tuple[float, ...]) -> Runner:
         """A hook may have handed back anything, and backward may run in any mode."""
@@ -76,14 +97,6 @@ class BoundRoute:
         backward = self._backwards.get(key) or keep(self._backwards, key, self._new_backward(values))
         self._latest = private.tensor_guard(given), kernels_enabled(), backward
         return backward
-
-    def _spec(self, value: Any) -> Spec:
-        is_number = gpu.serves(self._steps.device) and not tensors.has_device(value)
-        return Spec() if is_number else buffers.spec_of(value)
-
-    def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        self.forward = running.bind(schedule.of_pass(self.route.forward, self._can_sum), self._steps)
-        return self.forward(values)
 
     def _check_shapes(self, values: Sequence[Any]) -> None:
         for node, value in zip(self._leaves, values, strict=True):
@@ -115,8 +128,10 @@ class BoundRoute:
         if any(tensors.has_device(value) and value.device != self._steps.device for value in values):
             return self._portable
         pairs = list(zip(self._leaves, values, strict=True))
-        given = {node: self.route.given[node] if node.is_condition else self._spec(v) for node, v in pairs}
-        steps = self._passed_on(given) or schedule.of_backward(self.route, given, self._can_sum)
+        given = {
+            node: self.route.given[node] if node.is_condition else self._steps.spec_of(v) for node, v in pairs
+        }
+        steps = self._passed_on(given) or schedule.of_backward(self.route, given, self._steps.abilities)
         run = running.bind(steps._replace(results=(*steps.results, None)), self._steps)
         odd = [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
         if not any(odd):
@@ -129,7 +144,7 @@ class BoundRoute:
     def _passed_on(self, given: dict[Node, Spec]) -> schedule.Schedule | None:
         """No steps, if the one gradient is `dy` itself. torch's own addition makes no copy either."""
         backward, passes = self.route.plan.backward, list(self.route.stages.values())
-        if len(passes) != 1 or passes[0].graph.outputs != backward.dys[:1]:
+        if len(passes) != 1 or len(backward.dys) != 1 or passes[0].graph.outputs != backward.dys[:1]:
             return None
         results = tuple(None if node is None else 0 for node in backward.gradients)
         fits = passes[0].outputs[0][:2] == given[backward.dys[0]][:2]

@@ -16,15 +16,15 @@ from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.memo import keep, per_graph
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.torch import private, tensors
+from gradsmith.frameworks.torch.eager.route import BoundRoute
 from gradsmith.frameworks.torch.fused.guards import layout_key
-from gradsmith.frameworks.torch.fused.route import BoundRoute
+from gradsmith.frameworks.torch.fused.steps import DEVICES
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.value import as_float
 from gradsmith.runtime import operands
 from gradsmith.runtime.call import Call
 from gradsmith.runtime.running import picker
 
-_DEVICES = ("cpu", "cuda")
 _PLAIN = (Tensor, Parameter)
 
 
@@ -56,15 +56,15 @@ def why_not(checked: Call) -> str | None:
         return f"this torch has no `{private.MISSING[0]}`, which the guards of the kernels need"
     if not private.is_plain_mode():
         return "a transform, a tracer or a dispatch mode is active"
-    if checked.place.type not in _DEVICES:
+    if checked.place.type not in DEVICES:
         return f"there are no kernels for {checked.place.type}"
     if layout_key(checked.values) is None:
         return "an input is empty, or is a subclass, wrapper or lazy view of a tensor"
     return None
 
 
-def call(program: Program, values: tuple[Any, ...], checked: Call | None = None) -> Tensor | None:
-    """The result, or None if these values, noise included, are not for this path.
+def call(program: Program, values: tuple[Any, ...], checked: Call | None = None) -> Any:
+    """What the op returns, or None if these values, noise included, are not for this path.
 
     Only values that have been `checked` get a new route.
     """
@@ -93,8 +93,9 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
     for position in route.number_inputs:
         if abs(values[position]) <= operands.LARGEST_LOST:
             operands.warn_if_lost(program, values, route.result)
-    result: Tensor = _apply(*values, route) if route.wanted else route.forward(values)[0]
-    return result
+    if program.is_tuple:
+        return _apply_several(*values, route) if route.wanted else tuple(route.forward(values))
+    return _apply(*values, route) if route.wanted else route.forward(values)[0]
 
 
 def _route(routes: _Routes, values: tuple[Any, ...], hint: object, checked: Call | None) -> BoundRoute | None:
@@ -102,7 +103,7 @@ def _route(routes: _Routes, values: tuple[Any, ...], hint: object, checked: Call
         return None
     key = is_grad_enabled(), layout
     if (route := routes.of_calls.get(key)) is None:
-        if checked is None or checked.place.type not in _DEVICES:
+        if checked is None or checked.place.type not in DEVICES:
             return None
         route = keep(routes.of_calls, key, BoundRoute(checked, tensors.wanted(values) if key[0] else []))
     pick = picker([position for position, value in enumerate(values) if type(value) is not float])
@@ -114,17 +115,19 @@ def _route(routes: _Routes, values: tuple[Any, ...], hint: object, checked: Call
     return route
 
 
-def vjp(checked: Call, values: Sequence[Any], dy: Tensor) -> Sequence[Tensor | None] | None:
+def vjp(checked: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> Sequence[Tensor | None] | None:
     """The gradients, with no history, or None if these values are not for this path."""
     if why_not(checked) is not None:
         return None
     routes, key = _routes(checked.program.graph).of_vjps, layout_key(values)
     route = routes.get(key) or keep(routes, key, BoundRoute(checked, checked.tensor_inputs, with_bits=False))
-    given, numbers = (dy, *route.to_save(values)), tuple(route.numbers(values))
     with torch.no_grad():
-        gradients = route.backward_for(given, numbers)(given + numbers)
+        gradients = route.gradients(dys, route.to_save(values), route.numbers(values))
         # The caller may modify them.
-        return [dy.clone() if gradient is dy else gradient for gradient in gradients]
+        return [
+            torch.clone(one) if isinstance(one, Tensor) and id(one) == id(dys[0]) else one
+            for one in gradients
+        ]
 
 
 class Gradsmith(torch.autograd.Function):
@@ -149,4 +152,28 @@ class Gradsmith(torch.autograd.Function):
         return gradients
 
 
-_apply = private.direct_apply(Gradsmith)
+class GradsmithSeveral(torch.autograd.Function):
+    """The same, for an op that returns a tuple."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        values, route = arguments[:-1], arguments[-1]
+        outputs = route.forward(values)
+        ctx.state = route, route.numbers(values)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*route.to_save((*values, *outputs)))
+        return tuple(outputs[: len(route.route.work.outputs)])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        if is_dynamo_compiling():
+            from gradsmith.frameworks.torch.compiled import uncompiled
+
+            return tuple(uncompiled(GradsmithSeveral.backward, ctx, *dys))
+        route, numbers = ctx.state
+        if all(dy is None for dy in dys):
+            return (None,) * len(ctx.needs_input_grad)
+        return tuple(route.gradients(dys, ctx.saved_tensors, numbers))
+
+
+_apply, _apply_several = map(private.direct_apply, (Gradsmith, GradsmithSeveral))

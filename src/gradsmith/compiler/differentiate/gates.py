@@ -2,6 +2,10 @@
 
 Multiplying a zero gradient by an infinite slope gives NaN. So the gradient for a branch is not zeroed where
 the branch is chosen. It carries the condition with it down the chain rule, and is zeroed last.
+
+Some frameworks hand over zeros as the `dy` of a result that nobody used. So where an op has several results,
+a gradient also carries the condition that its `dy` is not zero. Elsewhere only a NaN is zeroed: the rest is
+zero already, and still has a derivative by `dy`.
 """
 
 from __future__ import annotations
@@ -9,9 +13,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from gradsmith.compiler.graph import Node, where
+from gradsmith.compiler.graph import Node, apply, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,19 +37,38 @@ class Gated(NamedTuple):
 
     value: Node
     gate: Gate | None = None
+    alive: Node | None = None  # where the `dy` that it comes from is not zero, if that may mean unused
+
+    def settled(self) -> Gated:
+        """The same gradient, with no need for `alive`."""
+        if self.alive is None or self.value.op == "leaf":
+            return Gated(self.value, self.gate)
+        return Gated(where(self.alive | apply("eq", self.value, self.value), self.value, 0), self.gate)
 
     def closed(self) -> Node:
-        return self.value if self.gate is None else where(self.gate.is_open, self.value, 0)
+        value = self.settled().value
+        return value if self.gate is None else where(self.gate.is_open, value, 0)
 
 
 def total(gradients: Iterable[Gated]) -> Gated:
     """The sum, gated by where any term is."""
+    by_alive: dict[Node | None, list[Gated]] = {}
+    for gradient in gradients:
+        by_alive.setdefault(gradient.alive, []).append(gradient)
+    totals = [_total(terms)._replace(alive=alive) for alive, terms in by_alive.items()]
+    if len(totals) == 1:
+        return totals[0]
+    alive = None if None in by_alive else reduce(or_, filter(None, by_alive))
+    return _total([one.settled() for one in totals])._replace(alive=alive)
+
+
+def _total(gradients: list[Gated]) -> Gated:
     by_gate: dict[Gate | None, Node] = {}
     # The two branches of a `where` share a key, and rejoin as one `where` with no addition.
     branches: dict[tuple[Gate | None, Node, bool], Gate] = {}
-    pending = list(gradients)[::-1]
+    pending = gradients[::-1]
     while pending:
-        value, through = pending.pop()
+        value, through, _ = pending.pop()
         if through in by_gate:
             by_gate[through] = by_gate[through] + value
             continue

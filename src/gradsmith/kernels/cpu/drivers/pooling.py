@@ -1,0 +1,78 @@
+"""The functions that reduce each run of a buffer to one value, and that repeat such values over their runs.
+
+Each is `int64 f(source, target, size, line, group)`, and returns the number of runs. Buffers are padded, so a
+vector may reach past a run's end. The order of additions depends on the run's length alone.
+"""
+
+from collections.abc import Callable
+
+from gradsmith.kernels.cpu.code import Code, Int, Variable
+from gradsmith.kernels.cpu.storage import STORAGE
+from gradsmith.kernels.cpu.sweep import Unit
+from gradsmith.kernels.cpu.vector import F64, Vec
+from gradsmith.kernels.layout import ITEM_SIZE
+
+_LANES = 16
+
+
+def function(unit: Unit, compute: str, kind: str) -> Code:
+    """`kind` is "sum", "amax", "count" or "repeat"."""
+    code, element, item = unit.function(kind, 5), STORAGE[compute], ITEM_SIZE[compute]
+    source, target, size, line, group = map(code.int, code.function.args)
+    count = Variable(code, 0)
+    with code.each(0, size, line) as line_start:
+        line_end = (line_start + line).at_most(size)
+        with code.each(line_start, line_end, group) as start:
+            stop, number = (start + group).at_most(line_end), code.int(count.get())
+            count.set(number + 1)
+
+            def load(index: Int) -> Vec:
+                return code.load_vector(source + index * item, element, _LANES)
+
+            if kind == "repeat":
+                # What spills into the next run is overwritten by it.
+                repeated = code.spread(code.load_vector(source + number * item, element, 1), _LANES)
+                with code.each(start, stop, _LANES) as index:
+                    code.store(target + index * item, repeated.value)
+            else:
+                if kind == "count":
+                    value = code.splat((stop - start).value, 1)
+                elif kind == "sum":
+                    value = _folded(code, start, stop, lambda index: load(index).to(F64), Vec.__add__, 0)
+                else:
+                    lowest = -(1 << (8 * item - 1))
+                    key = _folded(code, start, stop, lambda index: _ordered(load(index)), _larger, lowest)
+                    value = _flipped(key).as_float()
+                code.store(target + number * item, value.to(element).value)
+    code.finish(count.get())
+    return code
+
+
+def _folded(
+    code: Code,
+    start: Int,
+    stop: Int,
+    load: Callable[[Int], Vec],
+    combine: Callable[[Vec, Vec], Vec],
+    neutral: float,
+) -> Vec:
+    """In one lane. The first vector is the short one."""
+    short = (stop - start - 1) % _LANES + 1
+    total = code.first_lanes(short, _LANES).select(load(start), neutral)
+    total = code.fold(start + short, stop, _LANES, total, lambda index, so_far: combine(so_far, load(index)))
+    while total.lanes > 1:
+        total = combine(*code.halves(total))
+    return total
+
+
+def _ordered(value: Vec) -> Vec:
+    """Integers in the order of the floats, with NaN above all. Their maximum takes one instruction."""
+    return _flipped((value != value).select(abs(value), value).as_integer())
+
+
+def _flipped(bits: Vec) -> Vec:
+    return bits ^ (bits >> (bits.bits - 1)).lshr(1)
+
+
+def _larger(a: Vec, b: Vec) -> Vec:
+    return a.intrinsic("smax", b)

@@ -1,0 +1,163 @@
+"""The kernel of a graph whose reductions are over rows (`kernels/runs.py`). It visits memory once.
+
+It takes a block of whole rows at a time, and works on it in buffers that stay in the cache. A sweep writes
+what is to be reduced, *pooling* reduces each run of that to one value, another sweep does the arithmetic that
+is the same for a whole run, and *repeating* spreads its result over the run for the next sweep.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+from gradsmith.compiler.graph import Graph, Node, Runs, leaf, leaves_of, substitute, walk, where
+from gradsmith.compiler.primitives import REDUCTIONS
+from gradsmith.kernels import runs as reaching
+from gradsmith.kernels.cpu.code import Code, Int, Scalar
+from gradsmith.kernels.cpu.drivers import pooling
+from gradsmith.kernels.cpu.geometry import Header, Sizing, extra_word, padded
+from gradsmith.kernels.cpu.loops import Body, KernelKey
+from gradsmith.kernels.cpu.streams import Slot
+from gradsmith.kernels.cpu.sweep import SINGLE, Part, Sweep, Unit
+from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Frame, Kind
+
+# In elements. A few buffers of this size fit in the first-level cache.
+_BLOCK = 1024
+
+
+class _Evaluate(NamedTuple):
+    """A sweep. Its inputs are the kernel's, or buffers. With `runs`, it has one element for each of those."""
+
+    graph: Graph
+    targets: Sequence[Node] | None  # buffers, or None for the kernel's outputs
+    runs: Runs | None
+
+
+class _Move(NamedTuple):
+    """Pooling or repeating, by the name of its function in `pooling`."""
+
+    kind: str
+    source: Node
+    target: Node
+    runs: Runs
+
+
+class Rows:
+    """The steps for one block. A buffer is known by a leaf."""
+
+    def __init__(self, graph: Graph, key: KernelKey):
+        self._graph, self._key = graph, key
+        self._runs = reaching.runs_in(graph)
+        self._steps: list[_Evaluate | _Move] = []
+        self._buffers: list[Node] = []
+        self._pooled: dict[Node, Node] = {}
+        self._repeated: dict[Node, Node] = {}
+        singles = {node for node, slot in zip(graph.inputs, key.inputs, strict=True) if slot.kind in SINGLE}
+        # What a node varies with: some runs, and None for the elements within them.
+        self._varies: dict[Node, set[Runs | None]] = {}
+        for node in walk(graph.outputs):
+            if node.op == "leaf":
+                self._varies[node] = set() if node in singles else {None}
+            elif node.op in REDUCTIONS:
+                self._varies[node] = {node.attr}
+            else:
+                self._varies[node] = set().union(*(self._varies[arg] for arg in node.args))
+        for batch in reaching.by_depth(graph.outputs, frozenset(self._runs)):
+            self._pool(batch)
+        self._evaluate(graph.outputs, None)
+
+    def sizing(self, frame: Frame) -> Sizing:
+        rows = [row for runs in self._runs if (row := reaching.row_of(runs, frame))]
+        unit = math.lcm(*(row.line for row in rows))
+        # Whole vectors where that is cheap, since a ragged end is copied.
+        unit = whole if (whole := math.lcm(unit, MAX_LANES)) <= 2 * _BLOCK else unit
+        block = min(unit * max(1, _BLOCK // unit), frame.size)
+        pitch = padded((block + MAX_LANES) * ITEM_SIZE[self._key.compute])
+        words = (pitch, *(word for row in rows for word in row))
+        return Sizing(frame.size, frame.size, block, pitch * len(self._buffers), words)
+
+    def body(self, unit: Unit) -> Body:
+        return partial(self._emit, unit)
+
+    def _buffer(self) -> Node:
+        self._buffers.append(leaf("buffer"))
+        return self._buffers[-1]
+
+    def _pool(self, batch: Sequence[Node]) -> None:
+        counts = [node for node in batch if node.op == "sum" and node.args[0].attr == 1]
+        sources = {node.args[0]: self._buffer() for node in batch if node not in counts}
+        if sources:
+            self._evaluate(list(sources), list(sources.values()))
+        for node in batch:
+            target = self._pooled[node] = self._buffer()
+            source = sources.get(node.args[0], target)
+            self._steps.append(_Move("count" if node in counts else node.op, source, target, node.attr))
+
+    def _evaluate(self, roots: Sequence[Node], targets: Sequence[Node] | None) -> None:
+        def runs_of(node: Node) -> Runs | None:
+            return next(iter(self._varies[node])) if len(self._varies[node]) == 1 else None
+
+        edge = walk(roots, lambda node: () if runs_of(node) else node.args)
+        for runs in self._runs:
+            missing = [node for node in edge if runs_of(node) == runs and node not in self._repeated]
+            computed = {node: self._buffer() for node in missing if node not in self._pooled}
+            # A condition travels as a float.
+            floats = [where(node, 1, 0) if node.is_condition else node for node in computed]
+            if computed:
+                self._steps.append(_Evaluate(self._reading(floats, self._pooled), [*computed.values()], runs))
+            for node in missing:
+                buffer = self._buffer()
+                self._steps.append(_Move("repeat", computed.get(node) or self._pooled[node], buffer, runs))
+                self._repeated[node] = buffer > 0 if node.is_condition else buffer
+        self._steps.append(_Evaluate(self._reading(roots, self._repeated), targets, None))
+
+    def _reading(self, roots: Sequence[Node], buffers: dict[Node, Node]) -> Graph:
+        outputs = substitute(roots, buffers)
+        read = leaves_of(outputs)
+        return Graph(
+            self._graph.name,
+            tuple(one for one in (*self._graph.inputs, *self._buffers) if one in read),
+            outputs,
+        )
+
+    def _emit(
+        self, unit: Unit, code: Code, part: Part, addresses: Sequence[Scalar], start: Scalar, stop: Scalar
+    ) -> None:
+        key, item = self._key, ITEM_SIZE[self._key.compute]
+        pitch, *words = (
+            code.int(code.word(part.geometry, extra_word(len(key.slots), i)))
+            for i in range(1 + 2 * len(self._runs))
+        )
+        rows = {runs: words[2 * index : 2 * index + 2] for index, runs in enumerate(self._runs)}
+        first = part.buffers(code)
+        buffers = {node: first + pitch * index for index, node in enumerate(self._buffers)}
+        given = dict(zip(self._graph.inputs, zip(key.inputs, addresses, strict=False), strict=True))
+        function: Callable[[str], Code] = cache(partial(pooling.function, unit, key.compute))
+        block = code.word(part.geometry, Header.GRANULE)
+        with code.each(start, stop, block) as begin:
+            end = (begin + block).at_most(stop)
+            counts: dict[Runs, Int] = {}
+            for step in self._steps:
+                if isinstance(step, _Move):
+                    moved = code.invoke(
+                        function(step.kind),
+                        buffers[step.source],
+                        buffers[step.target],
+                        end - begin,
+                        *rows[step.runs],
+                    )
+                    counts[step.runs] = code.int(moved)
+                    continue
+                shift = 0 if step.runs else begin * item
+                inside = {node: (Slot(Kind.FULL, key.compute), buffers[node] - shift) for node in buffers}
+                operands = [
+                    given.get(node) or inside[node] for node in (*step.graph.inputs, *(step.targets or ()))
+                ]
+                if step.targets is None:
+                    operands += zip(key.outputs, addresses[len(key.inputs) :], strict=True)
+                slots, places = zip(*operands, strict=True)
+                sweep = Sweep(unit, step.graph, key.compute, slots)
+                if step.runs:
+                    sweep.run(code, part, places, 0, counts[step.runs])
+                else:
+                    sweep.cover(code, part, places, begin, end)
