@@ -45,6 +45,7 @@ def test_two_layers_made_from_one_description_share_nothing():
         ({"init": 1, "shape": (2, 2), "axis": 0}, "only for a vector"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Creating an ndarray from ragged")  # NumPy 1.23
 def test_a_bad_description(arguments, message):
     with pytest.raises(gs.GradsmithError, match=message):
         gs.Param(**arguments)

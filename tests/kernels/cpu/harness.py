@@ -74,7 +74,8 @@ def apply(function, *arrays, target=RUNNABLE["host"], lanes=32):
 
 def assert_identical(actual, expected):
     """Equal, with the same sign of zero; any NaN stands for any other."""
-    np.testing.assert_array_equal(actual, expected, strict=True)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(actual, expected)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
 

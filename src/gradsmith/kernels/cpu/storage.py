@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from gradsmith.kernels.cpu.target import Target
 from gradsmith.kernels.cpu.vector import F32, F64, I16, I32, Vec
 
 STORAGE: dict[str, ir.Type] = {"float16": I16, "bfloat16": I16, "float32": F32, "float64": F64}
@@ -18,7 +17,7 @@ def widen(raw: Vec, stored: str, compute: str) -> Vec:
     if stored == "bfloat16":
         raw = (raw.zero_extend(I32) << 16).as_float()
     elif stored == "float16":
-        raw = raw.view(ir.HalfType()).to(F32) if _converts_float16(raw.target) else _from_float16(raw)
+        raw = raw.view(ir.HalfType()).to(F32) if _converts_float16(raw) else _from_float16(raw)
     return raw.to(STORAGE[compute])
 
 
@@ -30,11 +29,12 @@ def narrow(x: Vec, stored: str) -> Vec:
         x = _round_to_odd(x).to(F32)
     if stored == "bfloat16":
         return _to_bfloat16(x)
-    return x.to(ir.HalfType()).as_integer() if _converts_float16(x.target) else _to_float16(x)
+    return x.to(ir.HalfType()).as_integer() if _converts_float16(x) else _to_float16(x)
 
 
-def _converts_float16(target: Target) -> bool:
-    return target.is_arm or target.has("f16c")
+def _converts_float16(x: Vec) -> bool:
+    # For Arm, the LLVM of llvmlite 0.45 to 0.47 aborts the process on a vector of one half.
+    return x.lanes > 1 if x.target.is_arm else x.target.has("f16c")
 
 
 def _round_to_odd(x: Vec) -> Vec:
