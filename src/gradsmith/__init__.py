@@ -55,6 +55,7 @@ __all__ = [
     "amax",
     "amin",
     "atan",
+    "audit",
     "ceil",
     "check",
     "clip",
@@ -103,7 +104,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import gradsmith` quick.
-_TOOLS = ("check", "diff", "emit", "lift", "record", "watch")
+_TOOLS = ("audit", "check", "diff", "emit", "lift", "record", "watch")
 # These import a framework, so `from gradsmith import *` leaves them out too.
 _FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
@@ -112,6 +113,7 @@ if _typing.TYPE_CHECKING:
     from gradsmith import mindspore as mindspore
     from gradsmith import mxnet as mxnet
     from gradsmith import torch as torch
+    from gradsmith.tools.audit import audit
     from gradsmith.tools.check import check
     from gradsmith.tools.diff import diff
     from gradsmith.tools.emit import emit

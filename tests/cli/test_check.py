@@ -68,3 +68,48 @@ def test_a_missing_argument_is_named():
     result = in_a_process()
     assert result.returncode == 2
     assert "Missing argument" in result.stderr
+
+
+SEVERAL = """
+import jax
+import tensorflow as tf
+import torch
+from tests.tools.check.faulty import TutorialSign
+
+class NeedsHelp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, table):
+        return x * table["scale"].pop()
+
+class Layer(torch.nn.Module):
+    class Inner(TutorialSign):
+        pass
+
+Alias = Layer.Inner
+
+@jax.custom_jvp
+def twice(x):
+    return 2 * x
+
+twice.defjvps(lambda tangent, y, x: 2 * tangent)
+
+@tf.custom_gradient
+def thrice(x):
+    return 3 * x, lambda dy: 3 * dy
+"""
+
+
+def test_with_no_name_every_op_of_the_file_is_checked(tmp_path):
+    (tmp_path / "several.py").write_text(SEVERAL)
+    result = CliRunner().invoke(cli._app(), ["check", str(tmp_path / "several.py"), "--json"])
+    saved = json.loads(result.stdout)
+    assert (result.exit_code, saved["checked"]) == (1, ["Layer.Inner", "twice", "thrice"])
+    assert [one["code"] for one in saved["findings"] if one["severity"] != "note"] == ["mutates-grad"]
+    assert [one["where"] for one in saved["findings"] if "needs examples" in one["message"]] == ["NeedsHelp"]
+
+
+def test_a_module_with_no_op_says_so_and_against_needs_a_name():
+    result = CliRunner().invoke(cli._app(), ["check", "tests.processes"])
+    assert (result.exit_code, "no custom op" in result.stdout) == (0, True)
+    result = CliRunner().invoke(cli._app(), ["check", SOUND, "--against", "gradsmith.ops:sign_ste"])
+    assert "compares one op" in str(result.exception)

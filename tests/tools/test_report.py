@@ -75,6 +75,16 @@ def test_the_terminal_shows_ten_of_a_kind_and_counts_the_rest():
     assert "code-note" in shown
 
 
+def test_findings_with_one_cause_are_one_entry_with_their_places():
+    report = Sample()
+    report.findings = [Finding("lost", "warning", f"w{index}", "Cut off.", "") for index in range(40)]
+    report.findings.append(Finding("lost", "warning", "other", "Never called.", ""))
+    for shown in (" ".join(str(report).split()), report._repr_html_()):
+        assert (shown.count("warning lost"), shown.count("Cut off.")) == (2, 1)
+        assert "w10, w11 and 28 more" in shown
+    assert len(json.loads(report._json())["findings"]) == 41
+
+
 def test_text_stays_text_on_a_page_that_needs_no_other_file(tmp_path):
     Sample("error", text=HOSTILE).save(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text())

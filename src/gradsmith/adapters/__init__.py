@@ -23,7 +23,7 @@ import numpy as np
 
 from gradsmith.adapters.checking import Forward, Function, Job, Opened, RuleCall, StandIns, Transform
 from gradsmith.adapters.lifting import Branches, BranchTrace
-from gradsmith.adapters.models import Around, Array, Member, Roots, Types
+from gradsmith.adapters.models import Around, Array, Member, Roots, Types, Unreadable
 from gradsmith.adapters.undo import Undo
 from gradsmith.adapters.watching import Edge, Listener, Packed, ViewBase
 from gradsmith.errors import GradsmithError
@@ -49,7 +49,7 @@ class Tensors(Protocol):
     def array(self, tensor: Any) -> Array:
         """A copy of the values, for a tensor that must have some."""
         if (values := self.to_numpy(tensor)) is None:
-            raise ValueError("a tensor has no values to read")
+            raise Unreadable(f"the values of a {self.dtype_of(tensor)} tensor cannot be read")
         return values.copy()
 
     def snapshot(self, tensor: Any) -> Any:
@@ -119,6 +119,10 @@ class Checker(Models, Protocol):
     is_mutable: ClassVar[bool] = True
     # Where seeding is slow, or cannot be undone, it is kept for a subject that proves random.
     always_seeds: ClassVar[bool] = True
+    # Whether a layer's state is assigned in place, keeps its dtype, and may be made by the first call.
+    assigns_state: ClassVar[bool] = False
+    # Whether any function may have other code for its value when it is differentiated.
+    has_two_forwards: ClassVar[bool] = False
     # The advice for a forward method that is called directly, and for a rule that is never looked for.
     direct_call_fix: ClassVar[str] = "Call the object itself, as in `op(x)`."
     idle_rule_fix: ClassVar[str] = "Move it into an autograd Function."
@@ -144,6 +148,22 @@ class Checker(Models, Protocol):
         """Whether the user has marked an example or a buffer as wanting a gradient."""
         return False
 
+    def needs_gradient(self, tensor: Any) -> bool:
+        """Whether a gradient could flow back through a tensor of the running forward pass."""
+        return self.requires_grad(tensor)
+
+    def has_rule(self, value: object) -> bool:
+        """Whether this is the class or the function of an op with a hand-written gradient."""
+        return False
+
+    def laid_out(self, tensor: Any, like: Any) -> Any:
+        """The tensor with the strides of `like`, if that has the same shape."""
+        return tensor
+
+    def scattered(self, tensor: Any) -> Any:
+        """The same values in another order in memory, or the tensor itself where users cannot tell."""
+        return tensor
+
     def expanded(self, value: float, like: Any) -> Any:
         """One value in the shape of `like`, with stride 0 if the framework has strides."""
         return self.tensor(np.full(tuple(like.shape), value), self.dtype_of(like), like)
@@ -164,12 +184,13 @@ class Checker(Models, Protocol):
         return None
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
-        """Methods of these layers that look like rules, and that the framework never calls."""
+        """Methods of these layers that look like rules, though the framework does not look for them."""
         methods = filter(inspect.isfunction, (getattr(type(layer), "backward", None) for layer in layers))
         # A training framework's hook `backward(loss)` is no rule.
         return [one for one in methods if "loss" not in inspect.signature(one).parameters]
 
     def transforms(self) -> Mapping[str, Transform]:
+        """Other ways to use an op, by the words that follow "It fails"."""
         return {}
 
 
@@ -215,6 +236,10 @@ class Watcher(Interceptor, Protocol):
 
     def base_of(self, tensor: Any) -> ViewBase | None:
         return None
+
+    def is_muting(self, node: Any) -> bool:
+        """Whether a node multiplies by the number 0, as code does to keep an idle parameter in the graph."""
+        return False
 
     def is_transformed(self) -> bool:
         """Whether tensors are stand-ins here, which have no values to read."""

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,8 @@ class RuleCall(NamedTuple):
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
     fault: str | None = None
+    # How to rewrite the op, if it is in a style that the framework has dropped.
+    rewrite: str | None = None
 
 
 class Overwrite(NamedTuple):
@@ -95,6 +97,8 @@ class Job(NamedTuple):
     seen: Seen
     layers: Sequence[Any] = ()
     has_backward: bool = True
+    # False for a forward as in inference.
+    records: bool = True
 
     def forward_with(self, positions: Sequence[int], chosen: Sequence[Any]) -> list[Any]:
         """The results with `chosen` at these positions, for a framework that differentiates functions."""
@@ -136,13 +140,24 @@ def arguments_of(frame: FrameType) -> tuple[Any, ...]:
     return (*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ()))
 
 
+def subclass_with(code: CodeType, base: type, method: str) -> Any:
+    """The subclass of `base` that has this code as `method`, for a static method, or None."""
+    pending: list[type] = base.__subclasses__()
+    while pending:
+        kind = pending.pop()
+        if getattr(inspect.unwrap(getattr(kind, method)), "__code__", None) is code:
+            return kind
+        pending += type.__subclasses__(kind)
+    return None
+
+
 def isolate(
     layers: Sequence[Any], built_in: frozenset[str], tables: Sequence[str], stand_ins: StandIns, undo: Undo
 ) -> None:
     """Gives each layer copies of its attributes, except those `built_in`, and then its old ones back.
 
     So a counter, a cache or a membrane potential is the same at the start of every call. `tables` names the
-    built-in dicts of parameters and buffers, which get the `stand_ins`.
+    built-in dicts of parameters, buffers and children, which get the `stand_ins`.
     """
     memo = {**stand_ins, **{id(layer): layer for layer in layers}}
     for layer in layers:
@@ -151,11 +166,14 @@ def isolate(
         for name in attributes.keys() - built_in:
             attributes[name] = _copied(attributes[name], memo)
         for name in tables:
-            # A scripted module has a view of its tensors, which cannot be copied.
             if isinstance(table := attributes[name], dict):
-                table = attributes[name] = table.copy()
+                attributes[name] = table.copy()
+                attributes[name].update({k: stand_ins[id(v)] for k, v in table.items() if id(v) in stand_ins})
+                continue
+            # A scripted module has a view of its tensors, which cannot be copied.
             for key, old in list(table.items()):
-                undo.override(table, key, stand_ins.get(id(old), old))
+                if id(old) in stand_ins:
+                    undo.override(table, key, stand_ins[id(old)])
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

@@ -17,6 +17,10 @@ Roots = list[tuple[Any, Array]]
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
+class Unreadable(Exception):
+    """The error for a tensor that the tools cannot convert, which is no fault of the user's code."""
+
+
 class Member(NamedTuple):
     """A parameter or a buffer of one module."""
 

@@ -5,7 +5,7 @@ Ctrl-C may come between any two lines. `uninterrupted` puts it off while a chang
 """
 
 import copy
-import signal
+import importlib
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -14,6 +14,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 _Entered = TypeVar("_Entered")
+# The module beneath `signal`, whose wrappers take ten times as long as the calls.
+signal = importlib.import_module("_signal")
 # Those whose handlers usually raise: Ctrl-C, and the alarm of a timeout.
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGALRM") if hasattr(signal, name)]
 

@@ -26,10 +26,19 @@ def load(target: str) -> object:
     place, _, name = target.rpartition(":")
     if not place or not all(part.isidentifier() for part in name.split(".")):
         raise GradsmithError(f"`{target}` is not a target.\nWrite `file.py:name` or `package.module:name`.")
+    with printing_to_stderr():
+        return _member(load_module(place), name, place)
+
+
+def has_name(target: str) -> bool:
+    """False for a bare file or module. A file's own path may hold a colon, as after a drive."""
+    return ":" in target and not os.path.exists(target) and not target.lower().endswith(".py")
+
+
+def load_module(place: str) -> ModuleType:
     is_module = all(part.isidentifier() for part in place.split(".")) and not place.lower().endswith(".py")
     with printing_to_stderr():
-        module = _module(place) if is_module else _file(place)
-        return _member(module, name, place)
+        return _module(place) if is_module else _file(place)
 
 
 @contextmanager

@@ -162,6 +162,135 @@ class RedrawsItsMask(Function):
         return dy * (torch.rand_like(dy) < 0.5)
 
 
+class ReturnsOnlyInTraining(Function):
+    @staticmethod
+    def forward(ctx, x):
+        if x.requires_grad:
+            ctx.save_for_backward(x)
+            return step(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class ForgetsAFrozenInput(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, y = ctx.saved_tensors
+        if ctx.needs_input_grad[1]:
+            second = dy * x
+        return dy * y, second
+
+
+class MixesUpItsNeeds(ForgetsAFrozenInput):
+    @staticmethod
+    def backward(ctx, dy):
+        x, y = ctx.saved_tensors
+        return (dy * y, dy * x) if ctx.needs_input_grad[0] else (None, None)
+
+
+class OtherValueInInference(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round() if x.requires_grad else x.floor()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class KeepsItsMaskOnTheClass(Function):
+    @staticmethod
+    def forward(ctx, x):
+        KeepsItsMaskOnTheClass.mask = x > 0
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * KeepsItsMaskOnTheClass.mask
+
+
+class KeepsItsNoiseOnTheClass(Function):
+    @staticmethod
+    def forward(ctx, x):
+        KeepsItsNoiseOnTheClass.mask = torch.rand_like(x) < 0.5
+        return x * KeepsItsNoiseOnTheClass.mask
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * KeepsItsNoiseOnTheClass.mask
+
+
+class KeepsItsSlopeOnTheClass(Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        KeepsItsSlopeOnTheClass.slope = slope
+        return x * slope
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * KeepsItsSlopeOnTheClass.slope, None
+
+
+class Legacy(Function):
+    def __init__(self, bound=0.5):
+        self.bound = bound
+
+    def forward(self, x):
+        return x.clamp(min=self.bound)
+
+    def backward(self, dy):
+        return dy
+
+
+class MakesAParameter(nn.Module):
+    def forward(self, x):
+        if not hasattr(self, "scale"):
+            self.scale = nn.Parameter(torch.tensor(2.0))
+        return x * self.scale
+
+
+class ReplacesAParameter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.is_new = nn.Parameter(torch.tensor(1.0)), True
+
+    def forward(self, x):
+        if self.is_new:
+            self.scale, self.is_new = nn.Parameter(torch.tensor(2.0)), False
+        return Round.apply(x / self.scale) * self.scale
+
+
+class MakesALayer(nn.Module):
+    def forward(self, x):
+        if not self._modules:
+            self.head = nn.PReLU().to(x)
+        return self.head(x)
+
+
+class HasAStaticBackward(nn.Module):
+    def forward(self, x):
+        return x.sign()
+
+    @staticmethod
+    def backward(dy, x):
+        return dy
+
+
+def doubles_memory_in_order(x):
+    return 2 * x.as_strided(x.shape, x.contiguous().stride())
+
+
+def by_the_largest(x):
+    return (7 * x / x.abs().max()).round()
+
+
 def misspelt_for_large_values(x):
     return x.clmap(-50, 50) if x.abs().max() > 50 else x * 2
 
@@ -208,7 +337,9 @@ FAULTY = {
     },
     "wrong-grad": {
         "factor": case(function(torch.square, lambda dy, x: dy * x), X),
-        "reversal": case(function(torch.clone, lambda dy, x: -dy), X),
+        "sign": case(function(lambda x: 2 * x, lambda dy, x: -2 * dy), X),
+        "frozen": case(MixesUpItsNeeds, X, Y),
+        "order of dy": case(function(lambda x: 2 * x, lambda dy, x: 2 * dy if dy.stride(-1) < 2 else dy), X),
         "pole": case(function(torch.reciprocal, lambda dy, x: dy / (x * x)), X),
         "negative side": case(
             function(functional.elu, lambda dy, x: torch.where(x > 0, dy, dy * x.expm1())), X.abs()
@@ -243,16 +374,34 @@ FAULTY = {
         "too few": case(ForgetsTheSlope),
         "too many": case(function(torch.clone, lambda dy, x: (dy, dy)), X),
     },
-    "missing-apply": {"class": case(CallsTheClass()), "instance": case(CallsAnInstance)},
+    "missing-apply": {
+        "class": case(CallsTheClass()),
+        "instance": case(CallsAnInstance),
+        "legacy": case(lambda x: Legacy()(x), X),
+    },
+    "shared-state": {
+        "mask": case(KeepsItsMaskOnTheClass),
+        "noise": case(KeepsItsNoiseOnTheClass),
+        "number": case(KeepsItsSlopeOnTheClass),
+        "in a model": case(lambda x: KeepsItsMaskOnTheClass.apply(x @ Y.T.to(x)).sum(1), X),
+    },
     "crash": {
         "backward": case(ForgetsToUnpack),
         "shape": case(function(torch.sum, lambda dy, x: dy.expand(7)), X),
         "branch": case(misspelt_for_large_values, X),
         "no result": case(lambda x: None, X),
+        "no result in inference": case(ReturnsOnlyInTraining),
+        "frozen": case(ForgetsAFrozenInput, X, Y),
+        "view of dy": case(function(torch.neg, lambda dy, x: -dy.view(-1).view_as(x)), X),
+        "transposed example": case(function(lambda x: x.view(-1), lambda dy, x: dy.reshape(x.shape)), X.T),
+        "sliced example": case(lambda x: x.view(-1), X[:, :2]),
+        "legacy": case(Legacy),
+        "legacy instance": case(Legacy(0.1), X),
     },
     "bypassed-rule": {
         "forward": case(CallsForward()),
         "method": case(HasABackwardMethod()),
+        "static method": case(HasAStaticBackward()),
         "parameter": case(HidesItsWeight()),
     },
     "value-mismatch": {
@@ -261,6 +410,11 @@ FAULTY = {
         "large": case(lambda x: x + (step(x) - x).detach(), X, against=function(step, lambda dy, x: dy)),
         "axis": case(lambda x: x.softmax(0), X, against=nn.Softmax(1)),
         "shape": case(lambda x: x.sum(0), X, against=lambda x: x.sum(1)),
+        "inference": case(OtherValueInInference),
+        "layout": case(function(doubles_memory_in_order, lambda dy, x: 2 * dy), X),
+        "no noise": case(lambda x: x + 0, X, against=lambda x: x + torch.rand_like(x) - 0.5),
+        "one draw for all": case(lambda x: x + torch.rand(()).to(x) - 0.5, X, against=lambda x: x + 0),
+        "rate with the same mean": case(nn.Dropout(0.5), X, against=nn.Dropout(0.4)),
         "rate": case(nn.Dropout(0.5), X, against=lambda x: 0.2 * functional.dropout(x, 0.1)),
     },
     "grad-mismatch": {
@@ -285,7 +439,33 @@ FAULTY = {
     },
     "leaks-memory": {"attribute": case(KeepsItsResult), "list": case(KeepsAList)},
     "zero-grad": {"round": case(torch.round), "cast": case(lambda x: (x > 0).to(x), X)},
-    "surrogate": {"flat": case(sound.Sign), "jumps": case(sound.Lsq), "bound": case(sound.LowerBound)},
+    "nonfinite-value": {
+        "zero scale": case(function(by_the_largest, lambda dy, x: dy), X),
+        "zero row": case(lambda x: x / x.norm(dim=1, keepdim=True), X),
+        "removable": case(lambda x: x.sin() / x, X),
+        "overflow": case(function(lambda x: (1 + x.exp()).log(), lambda dy, x: dy * x.sigmoid()), X),
+    },
+    "opposes-value": {
+        "mask": case(function(lambda x: torch.where(x > 0.5, x, 0), lambda dy, x: dy * (x <= 0.5)), X),
+        "round": case(function(torch.round, lambda dy, x: -dy), X),
+        "lobes": case(function(step, lambda dy, x: -sound.swish_sign(dy, x)), X),
+        "rows": case(function(sound.by_rows, lambda dy, x: -dy), X),
+    },
+    "late-parameter": {
+        "new": case(MakesAParameter()),
+        "replaced": case(ReplacesAParameter()),
+        "layer": case(MakesALayer()),
+    },
+    "incomplete": {
+        "wide": case(nn.Sequential(nn.Linear(4, 5000), nn.Tanh()), X),
+        "table": case(nn.Sequential(nn.Embedding(3000, 8)), torch.tensor([1, 2])),
+    },
+    "surrogate": {
+        "reversal": case(function(torch.clone, lambda dy, x: -dy), X),
+        "flat": case(sound.Sign),
+        "jumps": case(sound.Lsq),
+        "bound": case(sound.LowerBound),
+    },
     "unsupported": {
         "vmap": case(sound.Sign),
         "compile": case(lambda x: x * 2 if x.sum() > 1e9 else x * 3, X),

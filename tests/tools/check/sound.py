@@ -180,6 +180,100 @@ class Neuron(nn.Module):
         return Spike.apply(self.potential - 1, 2.0)
 
 
+class SkipsWhatIsFrozen(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(y if x.requires_grad else None, x if y.requires_grad else None)
+        ctx.shapes = x.shape, y.shape
+        return x * y
+
+    @staticmethod
+    def backward(ctx, dy):
+        shapes = zip(ctx.saved_tensors, ctx.shapes, strict=True)
+        return tuple(None if other is None else (dy * other).sum_to_size(shape) for other, shape in shapes)
+
+
+STACK = []
+
+
+class UsesAStack(Function):
+    @staticmethod
+    def forward(ctx, x):
+        STACK.append(x > 0)
+        return x.relu()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, dy):
+        return dy * STACK.pop()
+
+
+class HasAHelper(nn.Module):
+    def __init__(self, spiking=True):
+        super().__init__()
+        self.spiking = spiking
+
+    def forward(self, x):
+        return Sign.apply(x) if self.spiking else x.tanh()
+
+    @staticmethod
+    def backward(dy, x):
+        return dy * (x.abs() <= 1)
+
+
+class HooksItsBackward(nn.Module):
+    def forward(self, x):
+        y = 2 * x
+        if y.requires_grad:
+            y.register_hook(self.backward)
+        return y
+
+    def backward(self, dy):
+        self.largest = dy.max()
+
+
+class SetsItsParameter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        self.scale = self.scale
+        self.offset = nn.Parameter(torch.tensor(1.0), requires_grad=False)
+        return x * self.scale + self.offset
+
+
+class NotStatic(Function):
+    def forward(self, x):
+        return 2 * x
+
+    def backward(self, dy):
+        return 2 * dy
+
+
+class SavesOddTensors(Function):
+    @staticmethod
+    def forward(ctx, x):
+        packed = torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        ctx.save_for_backward((x > 0).to(torch.float8_e4m3fn), packed, torch.empty(1, device="meta"))
+        return x.relu()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy * ctx.saved_tensors[0].to(dy)
+
+
+def by_rows(x):
+    scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-3)
+    return (7 * x / scale).round() * scale / 7
+
+
+def swish_sign(dy, x):
+    """Its slope has a negative lobe on each side."""
+    bell = torch.sigmoid(5 * x) * torch.sigmoid(-5 * x)
+    return dy * 10 * bell * (2 - 5 * x * torch.tanh(2.5 * x))
+
+
 def clamp_rule(dy, x, low, high):
     parts = (dy * ((x >= low) & (x <= high)), dy * (x < low), dy * (x > high))
     return tuple(part.sum_to_size(one.shape) for part, one in zip(parts, (x, low, high), strict=True))
@@ -206,8 +300,34 @@ SOUND = {
     "log that refuses": case(Log),
     "log that gives NaN": case(function(torch.log, lambda dy, x: dy / x), X.abs()),
     "clamped log": case(function(lambda x: x.clamp(min=1e-6).log(), lambda dy, x: dy / x.clamp(min=1e-6)), X),
-    "scaled by the largest": case(
-        function(lambda x: (7 * x / x.abs().max()).round() * x.abs().max(), lambda dy, x: dy), X
+    "scaled by the largest": case(function(by_rows, lambda dy, x: dy), X),
+    "x log x": case(lambda x: x * x.log(), X.abs()),
+    "log of a size": case(lambda x: x.abs().log(), X),
+    "swish sign": case(function(step, swish_sign), X),
+    "falling steps": case(function(lambda x: -x.round(), lambda dy, x: -dy), X),
+    "round in a window": case(function(torch.round, lambda dy, x: dy * (x.abs() <= 1)), X),
+    "threshold": case(function(lambda x: torch.where(x > 0.5, x, 0), lambda dy, x: dy * (x > 0.5)), X),
+    "sawtooth": case(function(lambda x: x - x.floor(), lambda dy, x: dy), X),
+    "scaled gradient": case(lambda x: 0.1 * x + (0.9 * x).detach(), X),
+    "reversal in a model": case(lambda x: function(torch.clone, lambda dy, x: -dy).apply(x.tanh()).sum(1), X),
+    "noisy gradient": case(function(step, lambda dy, x: dy * torch.rand_like(dy)), X),
+    "skips what is frozen": case(SkipsWhatIsFrozen, X, Y),
+    "takes a gradient itself": case(lambda x: torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0], X),
+    "view in forward": case(lambda x: x.view(-1) * 2, X),
+    "needs its transposed example": case(lambda x: x.T.view(-1) * 2, X.T),
+    "expanded example": case(Softmax, X[0].expand(3, 4)),
+    "in place on a slice": case(InPlaceRelu, X[:, ::2]),
+    "stack": case(UsesAStack),
+    "static helper": case(HasAHelper()),
+    "unused static helper": case(HasAHelper(spiking=False)),
+    "backward as a hook": case(HooksItsBackward()),
+    "sets its parameter": case(SetsItsParameter()),
+    "methods that are not static": case(NotStatic),
+    "saves float8": case(SavesOddTensors),
+    "float8 result": case(function(lambda x: x.to(torch.float8_e5m2), lambda dy, x: dy.to(x)), X),
+    "complex result": case(torch.fft.rfft, X),
+    "same noise": case(
+        lambda x: x + 0.5 - torch.rand_like(x), X, against=lambda x: x + torch.rand_like(x) - 0.5
     ),
     "spikes only": case(
         function(lambda x: (x != 0).to(x).argmax(0) + x.sum(0), lambda dy, x: -dy * x), (X > 0).float()

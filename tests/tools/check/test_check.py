@@ -5,6 +5,7 @@ import json
 import random
 import re
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from torch import nn
 
 import gradsmith as gs
+from gradsmith.tools import progress
+from gradsmith.tools.check import stages
 from tests.tools.check import faulty, sound
 from tests.tools.check.corpus import function, randn, step
 
@@ -33,6 +36,10 @@ def quick(subject, *examples, **options):
         ("bypassed-rule", "forward", "return Round.forward(None, x) + x", "called directly"),
         ("grad-count", "too few", "return ctx.slope * dy", "expected 2, got 1"),
         ("crash", "backward", "return 2 * x.clone() * dy", "Backward fails .* AttributeError"),
+        ("crash", "legacy", "return x.clamp(min=self.bound)", "is a legacy Function"),
+        ("crash", "frozen", "return dy * y, second", "when `y` needs no gradient"),
+        ("shared-state", "mask", "return dy * KeepsItsMaskOnTheClass.mask", "A second forward spoils"),
+        ("late-parameter", "new", "self.scale = nn.Parameter(torch.tensor(2.0))", "`scale`: Forward makes"),
         ("leaks-memory", "attribute", "ctx.result = x.exp()", "`ctx.result` holds the result"),
         (
             "wrong-second-order",
@@ -99,10 +106,79 @@ def test_noise_that_no_seed_controls_is_no_error_and_no_silent_pass():
     assert "no gradient was judged" in str(report)
 
 
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        (torch.neg, "reverses dy"),
+        (lambda dy: 0.25 * dy, "multiplies dy by 0.25."),
+        (lambda dy: dy.clamp(-1, 1), "clips dy to between -1 and 1"),
+    ],
+)
+def test_the_rule_of_an_identity_is_described(rule, words):
+    (finding,) = quick(function(torch.clone, lambda dy, x: rule(dy)), X).findings
+    assert (finding.code, words in finding.message) == ("surrogate", True)
+
+
+@pytest.mark.parametrize(
+    ("subject", "examples", "words"),
+    [
+        (function(torch.mm, lambda dy, a, b: (dy @ b.T, a.T @ dy)), (X, X.T), "under `torch.autocast`"),
+        (function(lambda x: x, lambda dy, x: dy), (X,), "is a view, is modified in place"),
+        (lambda x: x.view(-1), (X,), "when its inputs are not contiguous"),
+    ],
+)
+def test_a_use_that_fails_openly_is_a_note(subject, examples, words):
+    (finding,) = (one for one in gs.check(subject, *examples).findings if words in one.message)
+    assert (finding.code, finding.severity) == ("unsupported", "note")
+
+
+def test_a_tensor_that_cannot_be_read_is_not_the_users_fault():
+    (finding,) = gs.check(lambda x: x.to("meta"), X).findings
+    assert (finding.severity, finding.where) == ("note", "<lambda>")
+
+
+def test_a_layer_that_a_subject_makes_does_not_stay():
+    model = faulty.MakesALayer()
+    quick(model, X)
+    assert not list(model.children())
+
+
+def test_a_large_model_is_stopped_and_says_so_and_the_ops_inside_it_come_first(monkeypatch, capsys):
+    class Wrong(nn.Module):
+        def forward(self, x):
+            time.sleep(0.05)
+            return faulty.TutorialSign.apply(x)
+
+    monkeypatch.setattr(stages, "ALLOWED", 3.0)
+    monkeypatch.setattr(progress, "PATIENCE", 0.0)
+    error, *_, note = quick(nn.Sequential(nn.Linear(4, 5000), Wrong()), X).findings
+    assert (error.code, "faulty.py" in error.where) == ("mutates-grad", True)
+    assert (note.code, "Time ran out" in note.message, "gs.audit" in note.fix) == ("incomplete", True, True)
+    assert "gs.check of Sequential: " in capsys.readouterr().err
+
+
+def test_no_line_of_the_framework_is_named():
+    findings = gs.check(nn.Sequential(nn.Hardshrink(1e30)), X, ignore=["unsupported"]).findings
+    assert [(one.code, one.where) for one in findings] == [("zero-grad", "Sequential")]
+
+
+def test_the_page_plots_the_rule_and_marks_where_it_fails():
+    report = quick(function(torch.square, lambda dy, x: dy * torch.where(x > 1, x, 2 * x)), X)
+    (picture,) = report._pictures
+    xs = picture.xs
+    np.testing.assert_allclose([picture.values, picture.slopes], [xs**2, 2 * xs], atol=1e-5)
+    np.testing.assert_allclose(picture.rule, np.where(xs > 1 + 1e-9, xs, 2 * xs), atol=1e-5)
+    assert np.array_equal(picture.bad_rule, xs > 1 + 1e-9)
+    assert report._repr_html_().count('<circle class="bad"') == picture.bad_rule.sum()
+    for subject in (sound.Sign, sound.Softmax):
+        page = quick(subject)._repr_html_()
+        assert ("finite differences</span>" in page, '<circle class="bad"' in page) == (True, False)
+
+
 def test_ignore_drops_an_intended_finding():
-    reversal = function(torch.clone, lambda dy, x: -dy)
-    assert not quick(reversal, X).ok
-    assert not gs.check(reversal, X, ignore=["wrong-grad", "unsupported"]).findings
+    guided = function(torch.relu, lambda dy, x: dy.relu() * (x > 0))
+    assert not quick(guided, X).ok
+    assert not gs.check(guided, X, ignore=["wrong-grad", "unsupported"]).findings
 
 
 def test_everything_is_left_as_it_was_and_the_report_is_the_same_each_time(capsys):
@@ -175,3 +251,14 @@ def test_bad_input_names_the_cause_and_the_fix(call, words):
     with pytest.raises(gs.GradsmithError, match=words) as caught:
         call()
     assert len(str(caught.value).splitlines()) == 2
+
+
+def test_several_results_scans_and_reductions():
+    pair = gs.op(lambda x: (x * x, gs.sin(x)))
+    summed = gs.scan(lambda x, total=gs.State(0.0): (gs.tanh(total + x), total + x))
+    for op in (pair, summed, gs.op(lambda x: x - gs.mean(x))):
+        for examples in ((), (X,)):
+            report = quick(op, *examples)
+            assert (report.findings, report._data()["inputs"][0]["compared"] > 0) == ([], True)
+    wrong = pair.with_grad(lambda dy, x: dy[0] * 2 * x + dy[1])
+    assert [finding.code for finding in quick(wrong).findings] == ["wrong-grad"]

@@ -8,8 +8,6 @@ from gradsmith.tools.check.findings import CODES
 from tests.tools.check.faulty import FAULTY
 from tests.tools.check.sound import SOUND
 
-SHAPERS = ("clip_grad", "reverse_grad", "scale_grad")
-
 
 def codes(report, *severities):
     return {finding.code for finding in report.findings if finding.severity in severities}
@@ -38,9 +36,9 @@ def test_a_sound_op_gets_no_error_or_warning(name):
 
 
 @pytest.mark.parametrize("name", gs.ops.__all__)
-def test_the_catalogue_has_no_error_but_the_gradient_shapers(name):
+def test_the_catalogue_has_no_error_or_warning(name):
     report = gs.check(getattr(gs.ops, name))
-    assert codes(report, "error", "warning") == ({"wrong-grad"} if name in SHAPERS else set())
+    assert not codes(report, "error", "warning")
 
 
 @pytest.mark.parametrize("name", ["lsq", "lower_bound", "stochastic_round", "snake", "gaussian_likelihood"])

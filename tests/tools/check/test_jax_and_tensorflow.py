@@ -30,6 +30,28 @@ def tf_step(x):
     return tf.cast(tf.where(x >= 0, 1, -1), x.dtype)
 
 
+def with_another_forward():
+    made = jax.custom_vjp(lambda x: jnp.round(x))
+    made.defvjp(lambda x: (jnp.floor(x), None), lambda _, dy: (dy,))
+    return made
+
+
+def with_a_shared_mask():
+    made, kept = jax.custom_vjp(lambda x: jnp.maximum(x, 0)), {}
+    made.defvjp(lambda x: (made(x), kept.update(mask=x > 0)), lambda _, dy: (dy * kept["mask"],))
+    return made
+
+
+def with_a_variable(rule):
+    weight = tf.Variable(1.5, name="weight")
+
+    @tf.custom_gradient
+    def made(x):
+        return x * weight, lambda dy, variables: (dy * weight, [tf.reduce_sum(rule(dy, x))])
+
+    return made
+
+
 X = np.linspace(-2, 2, 12, dtype="float32").reshape(3, 4)
 JAX_SIGN = in_jax(jax_step, lambda dy, x: (dy * (abs(x) <= 1),))
 TF_SIGN = in_tensorflow(tf_step, lambda dy, x: dy * tf.cast(abs(x) <= 1, x.dtype))
@@ -48,6 +70,12 @@ def faults(report):
         (in_jax(jnp.multiply, lambda dy, x, y: (dy * y, dy * x)), (X, X + 3), "unreduced-grad"),
         (lambda x: jnp.where(x > 1, jnp.log(x), x - 1), (), "nonfinite-grad"),
         (in_jax(jnp.sin, lambda dy, x: (dy * jnp.cos(jax.lax.stop_gradient(x)),)), (), "wrong-second-order"),
+        (with_another_forward(), (), "value-mismatch"),
+        (lambda x, inner=with_another_forward(): inner(x) * 2, (jnp.asarray(X),), "value-mismatch"),  # noqa: B008
+        (with_a_shared_mask(), (), "shared-state"),
+        (in_jax(jax_step, lambda dy, x: (-dy,)), (), "opposes-value"),
+        (with_a_variable(lambda dy, x: x), (tf.constant(X + 1),), "ignores-grad"),
+        (with_a_variable(lambda dy, x: 2 * dy * x), (tf.constant(X),), "wrong-grad"),
         (in_tensorflow(tf.sin, lambda dy, x: -dy * tf.cos(x)), (), "wrong-grad"),
         (in_tensorflow(tf_step, lambda dy, x: x), (tf.constant(X),), "ignores-grad"),
         (in_tensorflow(tf_step, lambda dy, x: (dy, dy)), (X,), "grad-count"),
@@ -73,6 +101,17 @@ def test_a_fault_is_found(subject, examples, code):
 )
 def test_the_same_op_in_two_frameworks_is_clean(subject, against):
     assert not faults(gs.check(subject, against=against))
+
+
+def test_variables_are_judged_and_left_as_they_were():
+    layer = tf.keras.layers.Dense(2)
+    layer.build(X.shape)
+    before = layer.get_weights()
+    for subject in (with_a_variable(lambda dy, x: dy * x), lambda x: layer(x)):
+        report = gs.check(subject, tf.constant(X), ignore=["dtype-changed"])
+        assert not faults(report)
+        assert report._data()["inputs"][1]["compared"] > 0
+    np.testing.assert_equal(layer.get_weights(), before)
 
 
 def test_the_frameworks_differ_on_the_edge_of_a_clip():

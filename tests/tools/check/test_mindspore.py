@@ -74,6 +74,36 @@ class Swapped(Product):
         return dout * x, dout * y
 
 
+class KeepsItsMask(nn.Cell):
+    def construct(self, x):
+        self.mask = (x > 0).astype(x.dtype)
+        return x * self.mask
+
+    def bprop(self, x, out, dout):
+        return (dout * self.mask,)
+
+
+class Static(nn.Cell):
+    @staticmethod
+    def construct(x):
+        return ops.round(x)
+
+    @staticmethod
+    def bprop(x, out, dout):
+        return (dout,)
+
+
+class CallsTheStaticMethod(nn.Cell):
+    def construct(self, x):
+        return Static.construct(x) + x
+
+
+class MakesAParameter(nn.Cell):
+    def construct(self, x):
+        self.scale = Parameter(Tensor([2.0]), name="scale")
+        return x * self.scale
+
+
 def faults(report):
     return {finding.code for finding in report.findings if finding.severity != "note"}
 
@@ -84,6 +114,9 @@ def faults(report):
         (ReadsOut, "ignores-grad", "return out *"),
         (SkipsItsRule, "bypassed-rule", "self.rule.construct(x, self.bound)"),
         (OwnsAParameter, "bypassed-rule", "return (dout * self.weight,)"),
+        (CallsTheStaticMethod, "bypassed-rule", "Static.construct(x)"),
+        (KeepsItsMask, "shared-state", "return (dout * self.mask,)"),
+        (MakesAParameter, "late-parameter", "self.scale = Parameter("),
         (Overwrites, "mutates-grad", "dout[x.abs() > 1] = 0"),
         (TooFew, "grad-count", "return (dout * y,)"),
         (Product, "unreduced-grad", "return dout * y, dout * x"),
@@ -100,6 +133,15 @@ def test_the_corrected_forms_are_clean():
     x, bound = Tensor([1.0, 2.0, 3.0]), Tensor([1.5])
     assert not faults(gs.check(LowerBound(), x, bound))
     assert not faults(gs.check(Bounded, against=sound.Bounded()))
+
+
+def test_noise_that_no_seed_controls_is_no_error():
+    report = gs.check(nn.Dropout(p=0.5).set_train())
+    assert (faults(report), "no gradient was judged" in str(report)) == (set(), True)
+
+
+def test_a_static_rule_that_is_called_properly_is_clean():
+    assert not faults(gs.check(Static()))
 
 
 def test_the_corrected_forms_equal_the_torch_one():

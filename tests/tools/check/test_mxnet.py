@@ -48,6 +48,20 @@ class ClampsItsInput(Sign):
         return super().forward(x)
 
 
+class KeepsItsMask(autograd.Function):
+    def forward(self, x):
+        KeepsItsMask.mask = x > 0
+        return x.relu()
+
+    def backward(self, dy):
+        return dy * KeepsItsMask.mask
+
+
+class Backwards(Sign):
+    def backward(self, dy):
+        return -dy
+
+
 class Rbf(gluon.HybridBlock):
     def hybrid_forward(self, F, x):
         return F.exp(-x * x)
@@ -65,6 +79,8 @@ def faults(report):
         (TooMany, "grad-count", "return dy, dy"),
         (lambda x: Crashes()(x), "crash", "self.window"),
         (Skips, "bypassed-rule", "Sign().forward(x)"),
+        (KeepsItsMask, "shared-state", "return dy * KeepsItsMask.mask"),
+        (Backwards, "opposes-value", "return -dy"),
         (ClampsItsInput, "mutates-input", "x[:] = x.clip(-1, 1)"),
     ],
 )

@@ -1,16 +1,16 @@
 """`gs.check`: finds the faults in an op that was written by hand, in any framework.
 
-`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `conduct`,
-`gradients`, `extremes` and `comparing` each look for their own faults, on NumPy arrays.
+`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `stages` runs the
+searches in `faults/`, which work on NumPy arrays.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradsmith.tools.check import opening
-from gradsmith.tools.check.faults import comparing, conduct, extremes, gradients
-from gradsmith.tools.check.findings import CheckReport, Findings
-from gradsmith.tools.check.probes import Probes
+from gradsmith.tools.check import opening, stages
+from gradsmith.tools.check.findings import Findings
+from gradsmith.tools.check.report import CheckReport
 
 
 def check(
@@ -27,19 +27,8 @@ def check(
     """
     findings = Findings(ignore)
     with opening.Bench("`gs.check`") as bench:
+        started = time.monotonic()
         opened = bench.open(subject, examples, kwargs)
-        rule_calls = conduct.check_calls(opened, findings)
-        if conduct.check_example(opened, findings):
-            probes = Probes(opened)
-            reference = None if against is None else bench.open_beside(opened, against)
-            conduct.check_backward(probes, findings)
-            gradients.check_first_order(probes, rule_calls, bench, findings)
-            gradients.note_if_unjudged(opened, findings)
-            gradients.check_second_order(probes, findings)
-            extremes.check_finite(probes, findings)
-            extremes.check_dtypes(probes, findings)
-            extremes.check_nan(probes, reference, findings)
-            if reference is not None:
-                comparing.check_against(probes, reference, findings)
-            conduct.check_transforms(opened, findings)
-    return CheckReport(opened, findings)
+        bench.clock.job = f"gs.check of {opened.name}"
+        bench.clock.allow(max(stages.ALLOWED - (time.monotonic() - started), stages.ALLOWED / 2))
+        return CheckReport(stages.Examination(opened, bench, findings).run(against))

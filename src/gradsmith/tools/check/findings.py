@@ -1,19 +1,17 @@
-"""The codes that `gs.check` reports, how a finding words its input, and the report."""
+"""The codes that `gs.check` reports, and how a finding words its input."""
 
-import difflib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsmith.adapters.models import Array
-from gradsmith.errors import GradsmithError
 from gradsmith.tools.check.runs import Probe
 from gradsmith.tools.check.source import SourceLine
 from gradsmith.tools.check.subject import SlotRef, Subject
-from gradsmith.tools.report import SEVERITIES, Finding, Report, Severity
-from gradsmith.tools.report.layout import Table
+from gradsmith.tools.report import SEVERITIES, Finding, Severity
+from gradsmith.tools.report.finding import codes_to_ignore
 
 CODES: dict[str, Severity] = {
     "mutates-grad": "error",
@@ -25,6 +23,7 @@ CODES: dict[str, Severity] = {
     "missing-apply": "error",
     "crash": "error",
     "bypassed-rule": "error",
+    "shared-state": "error",
     "value-mismatch": "error",
     "grad-mismatch": "error",
     "wrong-second-order": "warning",
@@ -32,25 +31,37 @@ CODES: dict[str, Severity] = {
     "dtype-changed": "warning",
     "leaks-memory": "warning",
     "zero-grad": "warning",
+    "nonfinite-value": "warning",
+    "opposes-value": "warning",
+    "late-parameter": "warning",
     "surrogate": "note",
     "unsupported": "note",
+    "incomplete": "note",
 }
 # A tensor with no more elements than this is shown in full.
 _SHOWN_IN_FULL = 8
 
 
+class Spot(NamedTuple):
+    """One element of a probe, which a finding is about."""
+
+    probe: Probe
+    slot: int
+    element: int
+
+
 class Findings:
-    def __init__(self, ignore: Iterable[str]):
-        listed = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
-        for code in listed:
-            if not isinstance(code, str) or code not in CODES:
-                close = difflib.get_close_matches(str(code), CODES, n=1)
-                hint = f"Did you mean `{close[0]}`?" if close else f"The codes are {', '.join(CODES)}."
-                raise GradsmithError(f"`ignore` has `{code}`, which is not a code of `gs.check`.\n{hint}")
-        self.ignored = frozenset(listed)
+    """All that a check has found so far."""
+
+    def __init__(self, ignore: Iterable[str], tool: str = "`gs.check`"):
+        self.ignored = codes_to_ignore(ignore, CODES, tool)
         self.found: dict[tuple[str, object], Finding] = {}
         # By slot: at how many points finite differences gave a verdict.
         self.compared: Counter[int] = Counter()
+        # By the slot and the code of a finding, for the pictures.
+        self.spots: dict[tuple[int, str], Spot] = {}
+        # The slots along which the value is flat or jumps, and the rule is a surrogate.
+        self.stepped: set[int] = set()
 
     def add(
         self,
@@ -60,50 +71,22 @@ class Findings:
         fix: str,
         *,
         about: object = None,
-        severity: Severity | None = None,
+        at: Spot | None = None,
     ) -> None:
         """Keeps the first finding of each code `about` each thing."""
         if isinstance(where, SourceLine) and where.text:
             message = f"{message}\nLine {where.number}: {where.text}"
-        self.found.setdefault((code, about), Finding(code, severity or CODES[code], str(where), message, fix))
+        self.found.setdefault((code, about), Finding(code, CODES[code], str(where), message, fix))
+        if at is not None and code not in self.ignored:
+            self.spots.setdefault((at.slot, code), at)
+
+    def kept(self) -> list[Finding]:
+        """Those that are not ignored, the worst first."""
+        kept = [finding for finding in self.found.values() if finding.code not in self.ignored]
+        return sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity))
 
     def has(self, code: str, about: object = None) -> bool:
         return (code, about) in self.found
-
-
-class CheckReport(Report):
-    """The report of what `gs.check` found, and what it ran the subject on."""
-
-    def __init__(self, subject: Subject, findings: Findings):
-        kept = [finding for finding in findings.found.values() if finding.code not in findings.ignored]
-        self.findings = sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity))
-        self._name = subject.name
-        self._call = f"{subject.framework}, {'made-up' if subject.is_guessed else 'given'} examples"
-        self._inputs: list[dict[str, Any]] = [
-            {"name": slot.name, "dtype": slot.dtype, "shape": list(slot.example.shape)}
-            | {"compared": findings.compared[position] if slot.wanted else None}
-            for position, slot in enumerate(subject.slots)
-        ]
-        self._others = _plain_arguments(subject)
-
-    def _title(self) -> str:
-        return f"Check of {self._name}"
-
-    def _tables(self) -> Sequence[Table]:
-        rows = [
-            (
-                one["name"],
-                f"{one['dtype']} {tuple(one['shape'])}",
-                "" if one["compared"] is None else str(one["compared"]),
-            )
-            for one in self._inputs
-        ]
-        rows += [(name, shown, "") for name, shown in self._others.items()]
-        columns = ("Input", "Example", "Points compared with finite differences")
-        return [Table(f"Inputs ({self._call})", columns, rows, text_columns=2)]
-
-    def _data(self) -> dict[str, Any]:
-        return {"inputs": self._inputs, "arguments": self._others}
 
 
 def number(value: Any) -> str:
@@ -141,7 +124,7 @@ def shown(subject: Subject, probe: Probe, slot: int | None = None, index: int = 
             parts.append(f"{given.name}[{where}] = {number(values.flat[index])} of shape {values.shape}")
         elif position == slot or not given.is_state or (values.size == 1 and len(subject.slots) < 6):
             parts.append(f"{given.name} {_in_full(values)}")
-    parts += [f"{name} = {text}" for name, text in _plain_arguments(subject).items()]
+    parts += [f"{name} = {text}" for name, text in plain_arguments(subject).items()]
     return ", ".join(parts) + (f" in {probe.dtype}" if probe.dtype in ("float16", "bfloat16") else "")
 
 
@@ -168,7 +151,7 @@ def _in_full(values: Array) -> str:
     return "= " + " ".join(text.split())
 
 
-def _plain_arguments(subject: Subject) -> dict[str, str]:
+def plain_arguments(subject: Subject) -> dict[str, str]:
     named = {**dict(zip(subject.names, subject.args, strict=True)), **subject.kwargs}
     return {
         name: repr(value) if value is None or isinstance(value, int | float | str) else type(value).__name__

@@ -55,7 +55,9 @@ def symptom_of(subject: Subject, failure: Failure) -> str | None:
     if isinstance(failure.error, WrongCount):
         return "grad-count"
     said = str(failure.error)
-    return next((code for sign, code in subject.adapter.symptoms.items() if sign in said), None)
+    code = next((code for sign, code in subject.adapter.symptoms.items() if sign in said), None)
+    # In forward, the tensor that cannot be written is an expanded example.
+    return "mutates-input" if code == "mutates-grad" and not failure.in_backward else code
 
 
 def is_a_bound(name: str) -> bool:
@@ -100,11 +102,14 @@ def blame_the_guess(attempt: Attempt) -> None:
     subject, failure = attempt.subject, attempt.failure
     if failure is None or symptom_of(subject, failure) or isinstance(failure.error, NameError | ImportError):
         return
+    calls = [made.call for made in rule_calls_of(subject).made]
+    if any(call.rewrite for call in calls) and isinstance(failure.error, AttributeError):
+        return
     has_several = len(subject.args) + len(subject.kwargs) > 1
     about_kinds = has_several and isinstance(failure.error, TypeError | AttributeError)
     if failure.in_backward:
         is_unfair = about_kinds and "callable" in failure.summary
-    elif any(call.fault for call, _ in rule_calls_of(subject)):
+    elif any(call.fault for call in calls):
         is_unfair = False
     else:
         is_unfair = has_several or bool(_ABOUT_SHAPES.search(str(failure.error)))

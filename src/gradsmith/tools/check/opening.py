@@ -21,6 +21,7 @@ from gradsmith.language import kinds
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check import guessing
+from gradsmith.tools.check.clock import Clock
 from gradsmith.tools.check.runs import Failure, weights
 from gradsmith.tools.check.subject import SlotRef, Subject, TensorSlot, argument_names, signature_of
 from gradsmith.tools.model.tree import Tree
@@ -46,8 +47,10 @@ class Bench(Undo):
         super().__init__()
         self._tool = tool
         self._adapters: dict[str, Checker] = {}
+        self.clock = Clock()
 
     def __enter__(self) -> "Bench":
+        self.callback(self.clock.progress.close)
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())
         self.enter_context(np.errstate(all="ignore"))
@@ -82,6 +85,10 @@ class Bench(Undo):
             guessing.blame_the_guess(furthest)
         return furthest.subject
 
+    def open_as_called(self, framework: str, given: object, args: Sequence[Any], kwargs: Any) -> Subject:
+        """An op with arguments that it is known to take, which needs no trial."""
+        return self._subject(given, framework, self._opened(given, framework), args, kwargs)
+
     def open_beside(self, subject: Subject, given: object) -> Reference:
         """`given` with the subject's arguments. Further ones take the subject's state of their name."""
         self._check_callable(given, "`against`")
@@ -115,8 +122,9 @@ class Bench(Undo):
         if framework != subject.framework:
             slots = [slot._replace(like=None) for slot in slots]
         layers, its_state = _state(framework, adapter, [opened.call])
+        every = (*slots, *its_state)
         other = Subject(
-            name_of(given), framework, adapter, opened, subject.args, kwargs, (*slots, *its_state), layers
+            name_of(given), framework, adapter, opened, subject.args, kwargs, every, layers, self.clock
         )
         if any(slot.is_float and slot.dtype not in adapter.dtypes for slot in slots):
             narrowed = [slot._replace(dtype="float32") if slot.is_float else slot for slot in other.slots]
@@ -182,7 +190,9 @@ class Bench(Undo):
                 f"`{name}` is given no float tensor, so it has no gradient to look at.\n"
                 f"Pass a float tensor as an example for each input."
             )
-        return Subject(name, framework, adapter, opened, placed, by_name, (*slots, *state), layers)
+        return Subject(
+            name, framework, adapter, opened, placed, by_name, (*slots, *state), layers, self.clock
+        )
 
 
 def name_of(given: Any) -> str:
@@ -190,7 +200,8 @@ def name_of(given: Any) -> str:
         return name_of(given.func)
     if inspect.ismethod(given) and given.__name__ in ("apply", "forward", "construct", "__call__"):
         return name_of(given.__self__)
-    name = getattr(given, "__name__", None)
+    # A custom operator of torch's has only the second.
+    name = getattr(given, "__name__", None) or getattr(given, "_qualname", None)
     return name if isinstance(name, str) else type(given).__name__
 
 
@@ -275,6 +286,8 @@ def _reachable(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
         if _framework_of(value) is None:
             names = value.__code__.co_names
             inside += [*(value.__defaults__ or ()), *(value.__globals__.get(name) for name in names)]
+    elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        inside = [value.__wrapped__]
     for one in inside if depth else ():
         yield from _reachable(one, depth - 1)
 

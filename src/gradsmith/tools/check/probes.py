@@ -50,6 +50,17 @@ class Probes:
         return any(one and runs[0] and not same(runs[0], one) for one in runs[1:])
 
     @cached_property
+    def is_unrepeatable(self) -> bool:
+        """Whether its value has noise that no seed controls, so that finite differences can say nothing."""
+        first, *others = (self.subject.attempt(self.ordinary[-1]) for _ in range(3))
+        return first is not None and not any(
+            one is None
+            or one.shapes != first.shapes
+            or np.allclose(one.values, first.values, 1e-3, equal_nan=True)
+            for one in others
+        )
+
+    @cached_property
     def precise(self) -> str | None:
         """The dtype for finite differences: the widest that the subject keeps."""
         for dtype in ("float64", "float32"):

@@ -1,35 +1,119 @@
-"""A search for the ops with rules that a subject calls, by profiling one forward pass."""
+"""A search for the ops with rules that some code calls, by profiling one forward pass."""
 
 import sys
-from types import FrameType
-from typing import Any
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
+from gradsmith.adapters import Checker
 from gradsmith.adapters.checking import RuleCall
+from gradsmith.adapters.undo import Undo
 from gradsmith.language.scope import CURRENT
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check import source
+from gradsmith.tools.check.runs import Dy
 from gradsmith.tools.check.subject import Subject
+from gradsmith.tools.model import nested
 
-# Each with the line that makes the call, if that is in users' code.
-RuleCalls = list[tuple[RuleCall, source.SourceLine | None]]
+# How many ways of calling one op are kept, each with other options or other inputs that need a gradient.
+_MOST_WAYS = 3
+_FORWARDS = ("forward", "construct", "hybrid_forward")
 
 
-def rule_calls_of(subject: Subject) -> RuleCalls:
-    found: RuleCalls = []
+class MadeCall(NamedTuple):
+    """One call of an op with a rule, without its arguments."""
 
-    def on_event(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and (call := _op_call(frame) or subject.adapter.rule_call(frame)):
-            found.append((call, source.caller_of(frame)))
+    call: RuleCall
+    # The line that makes the call, if that is in users' code.
+    line: source.SourceLine | None
+    # The ids of the layers that it is inside, innermost first.
+    inside: tuple[int, ...]
 
-    previous = sys.getprofile()
-    # A profiler written in C, such as cProfile, could not be put back.
-    if previous is None or callable(previous):
-        sys.setprofile(on_event)
-        try:
-            subject.attempt(subject.example)
-        finally:
-            sys.setprofile(previous)
-    return found
+
+class Part(NamedTuple):
+    """An op that has been called, with copies of its arguments."""
+
+    call: RuleCall
+    # The ids of the copies whose originals needed a gradient.
+    wanted: frozenset[int]
+
+
+class RuleCalls:
+    """What a profiler has seen of some code whose `layers` are known."""
+
+    def __init__(self, adapter: Checker, layers: Iterable[Any], keeps_parts: bool = True):
+        self._adapter, self._layers, self._keeps_parts = adapter, set(map(id, layers)), keeps_parts
+        self.made: list[MadeCall] = []
+        self.parts: dict[Hashable, Part] = {}
+        self._ways: Counter[object] = Counter()
+        # The ids of the layers that have been called, and all the code that has run.
+        self.entered: set[int] = set()
+        self.ran: set[CodeType] = set()
+
+    def observe(self, undo: Undo) -> bool:
+        """False under a profiler written in C, such as cProfile, which could not be put back."""
+        previous = sys.getprofile()
+        if previous is not None and not callable(previous):
+            return False
+        undo.callback(sys.setprofile, previous)
+        sys.setprofile(self._on_event)
+        return True
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event != "call":
+            return
+        self.ran.add(frame.f_code)
+        if frame.f_code.co_name in _FORWARDS:
+            self.entered.add(id(frame.f_locals.get("self")))
+        if self._keeps_parts and (call := _op_call(frame) or self._adapter.rule_call(frame)):
+            inside = tuple(dict.fromkeys(self._layers_around(frame)))
+            self.made.append(MadeCall(call._replace(args=(), kwargs={}), source.caller_of(frame), inside))
+            if not call.fault:
+                self._keep(call)
+
+    def _layers_around(self, frame: FrameType | None) -> Iterator[int]:
+        while frame is not None:
+            if frame.f_code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self._layers:
+                yield id(frame.f_locals["self"])
+            frame = frame.f_back
+
+    def _keep(self, call: RuleCall) -> None:
+        adapter, kind = self._adapter, kind_of(call.op)
+        if self._ways[kind] == _MOST_WAYS:
+            return
+        arguments = nested.arguments(call.args, call.kwargs)
+        tensors = nested.leaves(arguments, adapter.tensor_type)
+        # A layer has its options as attributes.
+        settings = vars(call.op) if adapter.is_module(call.op) else {}
+        options = [one for name, one in (*arguments.items(), *settings.items()) if str(name)[0] != "_"]
+        needs = {path: adapter.needs_gradient(one) for path, one in tensors.items()}
+        way = kind, *needs.items(), *(one for one in options if isinstance(one, int | float | str | None))
+        if way in self.parts:
+            return
+        copies = nested.mapped(arguments, adapter.tensor_type, lambda _, one: self._copied(one))
+        wanted = (id(one) for path, one in nested.leaves(copies, adapter.tensor_type).items() if needs[path])
+        args, kwargs = nested.split(copies)
+        self.parts[way] = Part(call._replace(args=args, kwargs=kwargs), frozenset(wanted))
+        self._ways[kind] += 1
+
+    def _copied(self, tensor: Any) -> Any:
+        can_change = self._adapter.is_mutable and self._adapter.is_tensor(tensor)
+        return self._adapter.snapshot(tensor) if can_change else tensor
+
+
+def kind_of(op: Any) -> object:
+    """What calls of one op have in common: its class, unless it is a class itself, or a named function."""
+    return op if isinstance(op, type | Op) or hasattr(op, "_qualname") else type(op)
+
+
+def rule_calls_of(subject: Subject, dy: Dy | None = None) -> RuleCalls:
+    """With `dy`, backward runs too, and only `entered` and `ran` are filled in."""
+    calls = RuleCalls(subject.adapter, subject.layers, keeps_parts=dy is None)
+    with Undo() as undo:
+        calls.observe(undo)
+        subject.attempt(subject.example, dy)
+    return calls
 
 
 def _op_call(frame: FrameType) -> RuleCall | None:

@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.adapters.checking import Seen, WrongCount
-from gradsmith.adapters.models import Array
-from gradsmith.language.state import FLOAT_DTYPES
+from gradsmith.adapters.models import Array, Unreadable
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
 # An upstream gradient for all the results end to end: an array, a function of their size, or one number,
 # which is given with stride 0.
 Dy = Array | Callable[[int], Array] | float
+
+
+def has_gradient(dtype: str) -> bool:
+    """Also for dtypes that are never probed, such as float8."""
+    return "float" in dtype or "complex" in dtype
 
 
 def rounded(values: Any, dtype: str) -> Array:
@@ -36,6 +40,15 @@ def weights(size: int) -> Array:
     return np.asarray(generator.choice([-1.0, 1.0], size) * generator.integers(4, 13, size) / 8)
 
 
+class Between(NamedTuple):
+    """A second forward before the first one's backward, on `factor * data + shift`. None if `factor` is 0."""
+
+    factor: float = 0.0
+    shift: float = 0.0
+    # Whether the backward pass goes through it too, with a gradient of zero.
+    is_used: bool = False
+
+
 class Probe(NamedTuple):
     """A value for each slot."""
 
@@ -44,6 +57,12 @@ class Probe(NamedTuple):
     dtype: str | None = None
     # The slots whose every element is a case of its own, with its own element of the result.
     wide: frozenset[int] = frozenset()
+    # The rest says how the subject is used. These slots are not differentiated after all.
+    frozen: frozenset[int] = frozenset()
+    records: bool = True
+    # "inputs" or "dy", to give those in another order in memory.
+    scattered: str | None = None
+    between: "Between | None" = None
 
     def replacing(self, slot: int, values: Any) -> "Probe":
         return self._replace(arrays=(*self.arrays[:slot], np.asarray(values), *self.arrays[slot + 1 :]))
@@ -64,7 +83,7 @@ class ProbeRun:
     @property
     def live(self) -> Array:
         """Which of the values claim to have a gradient."""
-        claims = [name in FLOAT_DTYPES and i not in self.seen.constant for i, name in enumerate(self.dtypes)]
+        claims = [has_gradient(name) and i not in self.seen.constant for i, name in enumerate(self.dtypes)]
         return np.repeat(claims, [math.prod(shape) for shape in self.shapes])
 
     def gradient(self, probe: Probe, slot: int) -> Array:
@@ -82,7 +101,7 @@ class Failure(Exception):
         # The first line only, and no address, so that a report is the same each time.
         said = re.sub(r" at 0x[0-9a-f]+", "", str(error).strip().partition("\n")[0])
         said = textwrap.shorten(said, 300, placeholder="...")
-        is_ours = isinstance(error, NoTensor | WrongCount)
+        is_ours = isinstance(error, NoTensor | WrongCount | Unreadable)
         self.summary = said if is_ours else f"{type(error).__name__}: {said}".rstrip(": ")
 
 

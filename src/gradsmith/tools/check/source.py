@@ -1,6 +1,7 @@
 """Finds the line of users' code that a finding should point to."""
 
 import ast
+import dis
 import inspect
 import linecache
 import os
@@ -45,6 +46,15 @@ def raising(error: BaseException) -> SourceLine | None:
         if _is_users(frame)
     ]
     return lines[-1] if lines else None
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether users' code has raised this on purpose, by `raise` or `assert`."""
+    last: Any = error.__traceback__
+    while last.tb_next is not None:
+        last = last.tb_next
+    frame = last.tb_frame
+    return _is_users(frame) and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def definition(function: Any) -> SourceLine | None:
@@ -119,7 +129,8 @@ def _in_order(tree: ast.AST) -> list[ast.AST]:
 def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> SourceLine | None:
     """The first node that `choose` finds in the function's tree, or else the function's own line."""
     code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
-    if code is None:
+    # A framework's own code, such as that of a Sequential, is nothing that the user could mend.
+    if code is None or str(getattr(function, "__module__", "")).partition(".")[0] in FRAMEWORKS:
         return None
     tree = _functions_in("".join(linecache.getlines(code.co_filename))).get(code.co_firstlineno)
     number = code.co_firstlineno if tree is None else next(iter(choose(tree)), tree).lineno

@@ -17,8 +17,23 @@ from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo
 from gradsmith.language.introspection import read_signature
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.tools.check.runs import Dy, Failure, NoTensor, Probe, ProbeRun, rounded, same, weights
+from gradsmith.tools.check.clock import Clock
+from gradsmith.tools.check.runs import (
+    Between,
+    Dy,
+    Failure,
+    NoTensor,
+    Probe,
+    ProbeRun,
+    has_gradient,
+    rounded,
+    same,
+    weights,
+)
 from gradsmith.tools.model import nested
+
+# With more elements than this in all, a subject is checked against the clock.
+LARGE = 20_000
 
 
 class TensorSlot(NamedTuple):
@@ -55,6 +70,7 @@ class Subject:
     kwargs: Mapping[str, Any]
     slots: tuple[TensorSlot, ...]
     layers: tuple[Any, ...]
+    clock: Clock
     is_guessed: bool = False
     # If set, the value is the gradient of this slot, and so the gradient is of second order.
     gradient_of: int | None = None
@@ -62,6 +78,10 @@ class Subject:
     @property
     def example(self) -> Probe:
         return Probe(tuple(slot.example for slot in self.slots))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(slot.example.size for slot in self.slots)
 
     @cached_property
     def names(self) -> list[str]:
@@ -90,15 +110,20 @@ class Subject:
         return [float(one) for one in given if type(one) in (int, float) and abs(one) < 1e30]
 
     def dtype(self, probe: Probe, slot: int) -> str:
-        return (probe.dtype if self.slots[slot].is_float else None) or self.slots[slot].dtype
+        one = self.slots[slot]
+        is_fixed = not one.is_float or (one.is_state and self.adapter.assigns_state)
+        return one.dtype if is_fixed else probe.dtype or one.dtype
 
     def exact(self, probe: Probe, slot: int) -> Array:
         """The values that the subject is given."""
-        array = probe.arrays[slot]
-        return rounded(array, self.dtype(probe, slot)) if self.slots[slot].is_float else array
+        array, one, dtype = probe.arrays[slot], self.slots[slot], self.dtype(probe, slot)
+        is_exact = not one.is_float or (array is one.example and dtype in (one.dtype, "float64"))
+        return array if is_exact else rounded(array, dtype)
 
-    def call(self, tensors: Sequence[Any]) -> list[Any]:
-        result = self.opened.call(*filled(self.args, tensors), **filled(self.kwargs, tensors))
+    def call(self, tensors: Sequence[Any], factor: float = 1.0) -> list[Any]:
+        """The results that are tensors. `factor` multiplies each argument that is a Python float."""
+        args = [one * factor if type(one) is float else one for one in filled(self.args, tensors)]
+        result = self.opened.call(*args, **filled(self.kwargs, tensors))
         results = list(
             filter(self.adapter.is_tensor, nested.leaves(result, self.adapter.tensor_type).values())
         )
@@ -112,13 +137,20 @@ class Subject:
             self.adapter.tensor(self.exact(probe, i), self.dtype(probe, i), slot.like)
             for i, slot in enumerate(self.slots)
         ]
+        for i, slot in enumerate(self.slots):
+            if not slot.is_state and probe.scattered == "inputs":
+                tensors[i] = self.adapter.scattered(tensors[i])
+            elif not slot.is_state and slot.like is not None:
+                tensors[i] = self.adapter.laid_out(tensors[i], slot.like)
         stand_ins = {id(slot.like): tensors[i] for i, slot in enumerate(self.slots) if slot.is_state}
         self.adapter.substitute(self.layers, stand_ins, undo)
         return tensors
 
     def run(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> ProbeRun:
         """The value, and with `dy` the gradients. The same seed gives the same draws."""
-        return _Runner(self, probe, dy).run(seed, self.adapter.always_seeds or self._draws_by_itself)
+        seeds_framework = self.adapter.always_seeds or self._draws_by_itself
+        with self.clock.run(self.size > LARGE):
+            return _Runner(self, probe, dy, seed, seeds_framework).run()
 
     def outcome(self, probe: Probe, dy: Dy | None = None, seed: int = 0) -> ProbeRun | Failure:
         try:
@@ -138,7 +170,7 @@ class Subject:
             probes.append(self.example.replacing(self.data, -self.example.arrays[self.data]))
         for probe in probes:
             with suppress(Failure):
-                first, *others = [_Runner(self, probe, weights).run(0, False) for _ in range(4)]
+                first, *others = [_Runner(self, probe, weights, 0, False).run() for _ in range(4)]
                 if not all(same(first, other) for other in others):
                     return True
         return False
@@ -172,27 +204,35 @@ def filled(template: Any, tensors: Sequence[Any]) -> Any:
 class _Runner:
     """One call of a subject, which notes whatever it overwrites."""
 
-    def __init__(self, subject: Subject, probe: Probe, dy: Dy | None):
+    def __init__(self, subject: Subject, probe: Probe, dy: Dy | None, seed: int, seeds_framework: bool):
         self.subject, self.adapter, self.probe, self.dy = subject, subject.adapter, probe, dy
+        self.seed, self.seeds_framework = seed, seeds_framework
         self.result = ProbeRun()
         self.results: Sequence[Any] = []
         # What backward must leave alone: its name, the tensor, and its values.
         self.watched: list[tuple[str, Any, Array]] = []
 
-    def run(self, seed: int, seeds_framework: bool) -> ProbeRun:
+    def _seed(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed)
-        if seeds_framework:
+        if self.seeds_framework:
             self.adapter.seed(seed)
+
+    def run(self) -> ProbeRun:
+        self._seed(self.seed)
         subject, run = self.subject, self.result
+        wanted = [slot for slot in subject.wanted if slot not in self.probe.frozen]
         try:
             with Undo() as undo:
                 tensors = subject.tensors(self.probe, undo)
-                job = Job(self._forward, tensors, subject.wanted, self._upstream, run.seen, subject.layers)
-                gradients = self.adapter.run(job._replace(has_backward=self.dy is not None))
+                job = Job(self._forward, tensors, wanted, self._upstream, run.seen, subject.layers)
+                has_backward = self.dy is not None and bool(wanted)
+                gradients = self.adapter.run(
+                    job._replace(has_backward=has_backward, records=self.probe.records)
+                )
                 if run.dy is None:
                     self._read(self.results)
-                for slot, gradient in zip(subject.wanted, gradients, strict=False):
+                for slot, gradient in zip(wanted, gradients, strict=False):
                     if gradient is not None:
                         run.gradients[slot] = self._fitted(self.adapter.array(gradient), slot)
                 for what, tensor, before in self.watched:
@@ -207,12 +247,28 @@ class _Runner:
             job = Job(subject.call, tensors, [subject.gradient_of], self._ones, Seen(), subject.layers)
             self.results = [self.adapter.gradient(job)]
             return list(self.results)
-        self.results = subject.call(tensors)
+        between = self.probe.between
+        self.results = subject.call(tensors) if between is None else self._with_second_call(tensors, between)
         if self.dy is not None and self.adapter.is_mutable:
             for position, slot in enumerate(subject.slots):
                 if not slot.is_state:
                     self._watch_input(position, tensors[position])
         return self.results
+
+    def _with_second_call(self, tensors: Sequence[Any], between: Between) -> list[Any]:
+        subject, others = self.subject, list(tensors)
+        for position, slot in enumerate(subject.slots):
+            if slot.is_float and not slot.is_state:
+                factor, shift = between[:2] if position == subject.data else (1.25, 0.0)
+                others[position] = tensors[position] * factor + shift
+        results = subject.call(tensors)
+        if between.factor:
+            second = subject.call(others, 1.25)
+            if between.is_used:
+                results[0] = results[0] + 0 * second[0]
+        # Noise that backward draws must not depend on what has come between.
+        self._seed(self.seed + 1)
+        return results
 
     def _watch_input(self, slot: int, tensor: Any) -> None:
         name, opened = self.subject.slots[slot].name, self.subject.opened
@@ -246,12 +302,13 @@ class _Runner:
         dys = []
         for result, array, dtype, part in zip(results, arrays, run.dtypes, parts, strict=True):
             dy = None
-            if dtype in FLOAT_DTYPES:
+            if has_gradient(dtype):
                 dy = (
                     adapter.expanded(self.dy, result)
                     if isinstance(self.dy, float)
                     else adapter.tensor(part.reshape(array.shape), dtype, result)
                 )
+                dy = adapter.scattered(dy) if self.probe.scattered == "dy" else dy
                 if adapter.is_mutable:
                     self.watched += [("dy", dy, adapter.array(dy)), ("result", result, array)]
             dys.append(dy)

@@ -53,7 +53,7 @@ def _compare(
     reference = _as_reference(subject, listed, traced, lifted, bench)
     if not reference.subject.attempt(reference.subject.example, weights):
         raise next(iter(traced.doubts), Inexpressible("does not broadcast its inputs as NumPy does"))
-    for quantity, _, evidence in comparing.mismatches(probes, reference, both_ways=True):
+    for quantity, _, evidence, _ in comparing.mismatches(probes, reference, both_ways=True):
         what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
         if traced.doubts:
             raise traced.doubts[0]

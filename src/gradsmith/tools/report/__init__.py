@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from gradsmith.errors import GradsmithError
 from gradsmith.tools import files
 from gradsmith.tools.report import page, terminal
-from gradsmith.tools.report.finding import SEVERITIES, Finding, Severity
+from gradsmith.tools.report.finding import SEVERITIES, Finding, Severity, entries
 from gradsmith.tools.report.layout import Figure, Outline, Table
 
 __all__ = ["SEVERITIES", "Finding", "Report", "Severity"]
@@ -54,6 +54,10 @@ class Report:
     def _figures(self) -> Sequence[Figure]:
         return ()
 
+    def _cause(self, finding: Finding) -> Hashable:
+        """What findings of one code have in common if they are shown as one entry."""
+        return finding.message, finding.fix
+
     def _data(self) -> dict[str, Any]:
         """What the JSON form holds besides the findings."""
         return {}
@@ -74,7 +78,9 @@ class Report:
     def _outline(self, with_figures: bool = True) -> Outline:
         findings = sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
         figures = self._figures() if with_figures else ()
-        return Outline(self._title(), self._summary(), findings, figures, self._tables())
+        return Outline(
+            self._title(), self._summary(), entries(findings, self._cause), figures, self._tables()
+        )
 
     def __rich__(self) -> Any:
         return terminal.renderable(self._outline(with_figures=False))

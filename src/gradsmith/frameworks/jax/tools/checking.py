@@ -24,6 +24,7 @@ class Checker(adapters.Checker):
         "bwd rule must produce an output with the same": "unreduced-grad",
     }
     is_mutable = False
+    has_two_forwards = True
     tensor_type = jax.Array
 
     def is_tensor(self, value: object) -> bool:
@@ -33,6 +34,9 @@ class Checker(adapters.Checker):
         # Cast by NumPy, since JAX would compile a cast for each shape.
         tensor: jax.Array = jax.device_put(np.array(array, jnp.dtype(dtype)))
         return tensor
+
+    def has_rule(self, value: object) -> bool:
+        return isinstance(value, jax.custom_vjp | jax.custom_jvp)
 
     def open(self, subject: Any) -> Opened:
         if isinstance(subject, jax.custom_vjp):
@@ -60,8 +64,8 @@ class Checker(adapters.Checker):
     def transforms(self) -> Mapping[str, Transform]:
         # Tracing is where code fails, so nothing needs to be compiled.
         return {
-            "jax.vmap": lambda call, tensors, _: jax.eval_shape(
+            "under `jax.vmap`": lambda call, tensors, _: jax.eval_shape(
                 jax.vmap(call), [np.stack([tensor, tensor]) for tensor in tensors]
             ),
-            "jax.jit": lambda call, tensors, _: jax.eval_shape(call, list(tensors)),
+            "under `jax.jit`": lambda call, tensors, _: jax.eval_shape(call, list(tensors)),
         }

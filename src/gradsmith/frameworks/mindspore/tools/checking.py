@@ -1,6 +1,7 @@
 """The adapter through which `gs.check` runs MindSpore Cells and callables, in PyNative mode."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, final
@@ -25,7 +26,14 @@ class Checker(models.Interceptor, adapters.Checker):
     # On the CPU, bfloat16 has only add, multiply and cast.
     dtypes = ("float32", "float64", "float16")
     always_seeds = False
+    direct_call_fix = "Call an instance of `{name}` itself, as in `op(x)`."
     idle_rule_fix = "Name it `bprop`."
+
+    def needs_gradient(self, tensor: Any) -> bool:
+        return bool(tensor._requires_grad)
+
+    def has_rule(self, value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, nn.Cell) and hasattr(value, "bprop")
 
     def open(self, subject: Any) -> Opened:
         if isinstance(subject, type) and issubclass(subject, nn.Cell):
@@ -35,7 +43,7 @@ class Checker(models.Interceptor, adapters.Checker):
         return Opened(subject, subject)
 
     def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
-        checking.isolate(layers, _BUILT_IN, ("_params", "_buffers"), stand_ins, undo)
+        checking.isolate(layers, _BUILT_IN, ("_params", "_buffers", "_cells"), stand_ins, undo)
 
     def set_modes(self, undo: Undo) -> None:
         if (mode := ms.get_context("mode")) != ms.PYNATIVE_MODE:
@@ -74,24 +82,34 @@ class Checker(models.Interceptor, adapters.Checker):
         return opened.rule is None and any(tensor is result for result in results)
 
     def rule_call(self, frame: FrameType) -> RuleCall | None:
-        if frame.f_code.co_name != "construct" or not (arguments := checking.arguments_of(frame)):
+        if frame.f_code.co_name != "construct" or not (args := checking.arguments_of(frame)):
             return None
-        cell, *args = arguments
-        if not isinstance(cell, nn.Cell) or not hasattr(cell, "bprop"):
+        caller = _under_a_rule(frame)
+        if isinstance(args[0], nn.Cell):
+            cell, args = args[0], args[1:]
+        elif caller is not None and getattr(caller.construct, "__code__", None) is frame.f_code:
+            cell = caller
+        else:
+            cell = checking.subclass_with(frame.f_code, nn.Cell, "construct")
+        if not hasattr(cell, "bprop"):
             return None
-        return RuleCall(cell, tuple(args), fault=None if _is_under_a_rule(frame) else "bypassed-rule")
+        named = {
+            name: frame.f_locals[name]
+            for name in inspect.getargs(frame.f_code).args[frame.f_code.co_argcount :]
+        }
+        return RuleCall(cell, args, named, "bypassed-rule" if caller is None else None)
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
         return super().idle_rules([cell for cell in layers if not hasattr(cell, "bprop")])
 
 
-def _is_under_a_rule(frame: FrameType | None) -> bool:
-    """Whether this call, or one around it, came through `Cell.__call__` of a Cell that has a bprop."""
+def _under_a_rule(frame: FrameType | None) -> Any:
+    """The nearest Cell with a bprop whose `Cell.__call__` this call has come through, or None."""
     while frame is not None:
         if frame.f_code is nn.Cell.__call__.__code__ and hasattr(frame.f_locals["self"], "bprop"):
-            return True
+            return frame.f_locals["self"]
         frame = frame.f_back
-    return False
+    return None
 
 
 def _audited_rule(adapter: Checker, rule: Function, seen: Seen) -> Function:

@@ -18,6 +18,7 @@ from gradsmith.adapters.undo import Undo
 from gradsmith.frameworks.mxnet.tools import models
 
 _BUILT_IN = frozenset(vars(gluon.HybridBlock(prefix="")))
+_TABLES = ("_reg_params", "_children")
 
 
 @final
@@ -30,6 +31,9 @@ class Checker(models.Interceptor, adapters.Checker):
 
     def requires_grad(self, tensor: Any) -> bool:
         return tensor.grad is not None
+
+    def has_rule(self, value: object) -> bool:
+        return isinstance(value, type) and issubclass(value, autograd.Function)
 
     def open(self, subject: Any) -> Opened:
         if isinstance(subject, type) and issubclass(subject, autograd.Function | gluon.Block):
@@ -51,7 +55,7 @@ class Checker(models.Interceptor, adapters.Checker):
         return member.tensor.list_data()[0] if self.is_ready(member.tensor) else None
 
     def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
-        checking.isolate(layers, _BUILT_IN.union(*(layer._reg_params for layer in layers)), (), {}, undo)
+        checking.isolate(layers, _BUILT_IN.union(*(layer._reg_params for layer in layers)), _TABLES, {}, undo)
         for layer in layers:
             # A hybridized block would trace its graph again for every call.
             layer._active = False
@@ -64,7 +68,7 @@ class Checker(models.Interceptor, adapters.Checker):
         failures: list[Exception] = []
         with Undo() as undo:
             _audit(job.seen, failures, undo)
-            undo.enter_context(autograd.record())
+            undo.enter_context(autograd.record() if job.records else autograd.pause())
             results = job.forward(job.tensors)
         if not job.has_backward:
             return []
@@ -87,7 +91,10 @@ class Checker(models.Interceptor, adapters.Checker):
         if frame.f_code.co_name != "forward" or not (arguments := checking.arguments_of(frame)):
             return None
         function, *args = arguments
-        if not isinstance(function, autograd.Function):
+        if not isinstance(function, autograd.Function | gluon.Block):
+            # As in `Rule.forward(None, x)`.
+            function = checking.subclass_with(frame.f_code, autograd.Function, "forward")
+        if function is None or isinstance(function, gluon.Block):
             return None
         # Calling a Function pauses the recording.
         return RuleCall(function, tuple(args), fault="bypassed-rule" if autograd.is_recording() else None)

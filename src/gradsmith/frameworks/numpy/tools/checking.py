@@ -22,8 +22,9 @@ class Checker(adapters.Checker):
 
     def open(self, subject: Any) -> Opened:
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._last_call = subject, args, kwargs
-            return subject(*args, **kwargs)
+            result = subject(*args, **kwargs)
+            self._last_call = subject, args, kwargs, isinstance(result, tuple)
+            return result
 
         return Opened(call, subject)
 
@@ -31,10 +32,11 @@ class Checker(adapters.Checker):
         results = job.forward(job.tensors)
         if not job.has_backward:
             return []
-        op, args, kwargs = self._last_call
+        op, args, kwargs, has_several = self._last_call
         # `vjp` draws afresh, and must draw what the value did.
         np.random.seed(self._seed)
-        gradients = op.vjp(*job.upstream(results), *args, **kwargs)
+        dys = job.upstream(results)
+        gradients = op.vjp(tuple(dys) if has_several else dys[0], *args, **kwargs)
         inputs = op._definition.signature.bind(args, kwargs).inputs
         by_input = {id(value): gradient for value, gradient in zip(inputs, gradients, strict=True)}
         return [by_input.get(id(job.tensors[position])) for position in job.wanted]

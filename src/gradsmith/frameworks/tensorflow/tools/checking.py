@@ -1,7 +1,7 @@
 """The adapter through which `gs.check` runs TensorFlow callables."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, final
 
 import numpy as np
@@ -10,18 +10,23 @@ from tensorflow.python.eager import context
 
 from gradsmith import adapters
 from gradsmith.adapters.checking import Function, Job, StandIns, Transform
-from gradsmith.adapters.models import Array
+from gradsmith.adapters.models import Array, Member
 from gradsmith.adapters.undo import Undo
 
 
 @final
 class Checker(adapters.Checker):
-    """TensorFlow's `Checker`, on `tf.GradientTape`. It keeps a layer's variables, and does not probe them."""
+    """TensorFlow's `Checker`, on `tf.GradientTape`. A variable is a module with itself as its member."""
 
     symptoms: ClassVar[Mapping[str, str]] = {"custom_gradient function expected to return": "grad-count"}
     is_mutable = False
     tensor_type = (tf.Tensor, tf.Variable)
     always_seeds = False
+    assigns_state = True
+
+    def __init__(self) -> None:
+        # The id of a stand-in -> the variable that has been given its values.
+        self._variables: dict[Any, Any] = {}
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype.name)
@@ -35,12 +40,25 @@ class Checker(adapters.Checker):
     def requires_grad(self, tensor: Any) -> bool:
         return isinstance(tensor, tf.Variable) and bool(tensor.trainable)
 
+    def has_rule(self, value: object) -> bool:
+        return bool(type(value).__module__ == tf.custom_gradient.__module__)
+
     def is_module(self, value: object) -> bool:
-        return isinstance(value, tf.Module) or hasattr(type(value), "variables")
+        return isinstance(value, tf.Module | tf.Variable) or hasattr(type(value), "variables")
+
+    def members(self, module: Any) -> Iterator[Member]:
+        for one in [module] if isinstance(module, tf.Variable) else module.variables:
+            # One of Keras's wraps one of TensorFlow's.
+            variable = one.value if isinstance(one.value, tf.Variable) else one
+            yield Member(one.name.partition(":")[0], variable, True, bool(one.trainable))
 
     def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
-        for variable in (variable for layer in layers for variable in layer.variables):
+        undo.callback(self._variables.clear)
+        for variable in (member.tensor for layer in layers for member in self.members(layer)):
             undo.callback(variable.assign, variable.numpy())
+            if (stand_in := stand_ins.get(id(variable))) is not None:
+                variable.assign(stand_in)
+                self._variables[id(stand_in)] = variable
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
         return []
@@ -57,6 +75,7 @@ class Checker(adapters.Checker):
 
     def run(self, job: Job) -> Sequence[Any]:
         sources = [job.tensors[position] for position in job.wanted]
+        sources = [self._variables.get(id(one), one) for one in sources]
         with tf.GradientTape() as tape:
             tape.watch(sources)
             results = job.forward(job.tensors)
@@ -68,5 +87,7 @@ class Checker(adapters.Checker):
 
     def transforms(self) -> Mapping[str, Transform]:
         return {
-            "tf.function": lambda call, tensors, _: tf.function(call).get_concrete_function(list(tensors))
+            "under `tf.function`": lambda call, tensors, _: tf.function(call).get_concrete_function(
+                list(tensors)
+            )
         }

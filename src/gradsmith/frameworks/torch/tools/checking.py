@@ -2,13 +2,16 @@
 
 import functools
 import inspect
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
-from types import CodeType, FrameType, FunctionType
+from types import FrameType, FunctionType
 from typing import Any, ClassVar, final
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.library import CustomOpDef  # type: ignore[attr-defined]
 
 from gradsmith import adapters
 from gradsmith.adapters import checking
@@ -21,6 +24,11 @@ from gradsmith.frameworks.torch.tools import checking_graph, models
 
 private_tools.for_check()
 _BUILT_IN = frozenset(vars(nn.Module()))
+_APPLY = vars(Function)["apply"].__func__.__code__
+_LEGACY = (
+    "Make `forward` and `backward` static methods that take `ctx` first, move the arguments of `__init__` to "
+    "`forward` with a None for each in backward's result, and call `{name}.apply(...)`."
+)
 
 
 @final
@@ -44,11 +52,30 @@ class Checker(models.Interceptor, adapters.Checker):
     def requires_grad(self, tensor: Tensor) -> bool:
         return tensor.requires_grad
 
+    def has_rule(self, value: object) -> bool:
+        if isinstance(value, CustomOpDef):
+            return value._backward_fn is not None
+        return isinstance(value, type) and issubclass(value, Function)
+
+    def laid_out(self, tensor: Tensor, like: Tensor) -> Tensor:
+        if like.shape != tensor.shape or like.is_contiguous():
+            return tensor
+        spread = _restrided(tensor, like.stride())
+        # An expanded tensor can hold only values that repeat.
+        return spread if spread.allclose(tensor, 0, 0, equal_nan=True) else tensor
+
+    def scattered(self, tensor: Tensor) -> Tensor:
+        # Its axes in reverse order, and gaps, which even a vector can have.
+        strides = itertools.accumulate(tensor.shape, operator.mul, initial=2)
+        return _restrided(tensor, list(strides)[:-1])
+
     def open(self, subject: Any) -> Opened:
         if function := _function_of(subject):
             signature = checking.without(function.forward, _takes_ctx(function))
             call = functools.partial(_apply, function, signature)
             return Opened(call, function.forward, checking_graph.rule_of(function), signature)
+        if isinstance(subject, CustomOpDef):
+            return Opened(subject, subject._init_fn, subject._backward_fn)
         if isinstance(subject, type) and issubclass(subject, nn.Module):
             subject = checking.instance_of(subject)
         return Opened(subject, subject.forward if isinstance(subject, nn.Module) else subject)
@@ -61,7 +88,7 @@ class Checker(models.Interceptor, adapters.Checker):
         return member.tensor if self.is_tensor(member.tensor) else None
 
     def substitute(self, layers: Sequence[Any], stand_ins: StandIns, undo: Undo) -> None:
-        checking.isolate(layers, _BUILT_IN, ("_parameters", "_buffers"), stand_ins, undo)
+        checking.isolate(layers, _BUILT_IN, ("_parameters", "_buffers", "_modules"), stand_ins, undo)
 
     def set_modes(self, undo: Undo) -> None:
         undo.enter_context(torch.inference_mode(False))
@@ -76,9 +103,8 @@ class Checker(models.Interceptor, adapters.Checker):
     def run(self, job: Job) -> Sequence[Tensor | None]:
         leaves = [job.tensors[position].requires_grad_() for position in job.wanted]
         # Inside a model an input is no leaf, and so may be modified in place.
-        results = job.forward(
-            [one.clone() if one.requires_grad and type(one) is Tensor else one for one in job.tensors]
-        )
+        with torch.set_grad_enabled(job.records):
+            results = job.forward([_inner(one) if one.requires_grad else one for one in job.tensors])
         live = [position for position, result in enumerate(results) if result.requires_grad]
         if live:
             job.seen.constant += set(range(len(results))).difference(live)
@@ -92,9 +118,7 @@ class Checker(models.Interceptor, adapters.Checker):
             )
 
     def gradient(self, job: Job) -> Tensor:
-        results = job.forward(
-            [tensor.clone() if type(tensor) is Tensor else tensor for tensor in job.tensors]
-        )
+        results = job.forward([_inner(tensor) for tensor in job.tensors])
         # `once_differentiable` leaves its mark only if dy requires grad.
         dy = job.upstream(results)[0].requires_grad_()
         source = job.tensors[job.wanted[0]]
@@ -114,18 +138,57 @@ class Checker(models.Interceptor, adapters.Checker):
         return is_recorded and (is_returned or is_announced or checking_graph.is_custom(tensor.grad_fn))
 
     def rule_call(self, frame: FrameType) -> RuleCall | None:
-        if frame.f_code is Function.__init__.__code__:
-            return RuleCall(type(frame.f_locals["self"]), fault="missing-apply")
-        function = _with_forward(frame.f_code) if frame.f_code.co_name == "forward" else None
-        if function is None or function.__module__.startswith("gradsmith."):
-            return None
-        args = checking.arguments_of(frame)[_takes_ctx(function) :]
-        # `apply` switches grad mode off.
-        is_direct = torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
-        return RuleCall(function, args, fault="bypassed-rule" if is_direct else None)
+        code = frame.f_code
+        if code in (Function.__init__.__code__, Function.__call__.__code__):
+            return _rule_call(type(frame.f_locals["self"]), fault="missing-apply")
+        if code in (_APPLY, CustomOpDef.__call__.__code__):
+            op, *args = checking.arguments_of(frame)
+            return _rule_call(op, tuple(args), frame.f_locals["kwargs"]) if self.has_rule(op) else None
+        # `apply` switches grad mode off, so this is a direct call.
+        if code.co_name == "forward" and torch.is_grad_enabled():
+            given = checking.arguments_of(frame)
+            is_layer = bool(given) and isinstance(given[0], nn.Module) and code.co_varnames[0] == "self"
+            if not is_layer and any(isinstance(one, Tensor) and one.requires_grad for one in given):
+                function = checking.subclass_with(code, Function, "forward")
+                return function and _rule_call(function, given[_takes_ctx(function) :], fault="bypassed-rule")
+        return None
 
     def transforms(self) -> Mapping[str, Transform]:
-        return {"torch.vmap": _vmapped, "torch.compile(fullgraph=True)": _compiled}
+        return {
+            "in backward, after a forward under `torch.autocast`": _after_autocast,
+            "if its result, which is a view, is modified in place, as by `relu_`": _modified,
+            "under `torch.vmap`": _vmapped,
+            "under `torch.compile(fullgraph=True)`": _compiled,
+        }
+
+
+def _rule_call(
+    op: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}, fault: str | None = None
+) -> RuleCall | None:
+    # torch's own, such as a checkpoint, are not written by hand. Nor are ours.
+    if isinstance(op, type) and op.__module__.startswith(("gradsmith.", "torch.")):
+        return None
+    is_legacy = inspect.isfunction(inspect.getattr_static(op, "forward", None))
+    return RuleCall(op, args, kwargs, fault, _LEGACY.format(name=op.__name__) if is_legacy else None)
+
+
+def _restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    if not tensor.numel():
+        return tensor
+    size = 1 + sum((length - 1) * stride for length, stride in zip(tensor.shape, strides, strict=True))
+    places = torch.arange(size).as_strided(tensor.shape, strides)
+    memory = tensor.new_zeros(size).index_put_((places.flatten(),), tensor.detach().flatten())
+    return memory.as_strided(tensor.shape, strides).detach()
+
+
+def _inner(tensor: Tensor) -> Tensor:
+    """A copy with the same strides that is no leaf. A parameter stays itself."""
+    if type(tensor) is not Tensor:
+        return tensor
+    copy = tensor.clone()
+    if copy.stride() != tensor.stride():
+        copy.data = _restrided(tensor, tensor.stride())
+    return copy
 
 
 def _function_of(subject: Any) -> type[Function] | None:
@@ -148,14 +211,23 @@ def _apply(function: Any, signature: inspect.Signature, /, *args: Any, **kwargs:
     return function.apply(*args)
 
 
-def _with_forward(code: CodeType) -> type[Function] | None:
-    pending = Function.__subclasses__()
-    while pending:
-        function = pending.pop()
-        if getattr(inspect.unwrap(function.forward), "__code__", None) is code:
-            return function
-        pending += function.__subclasses__()
-    return None
+def _inputs(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return [_inner(one.requires_grad_(needs)) for one, needs in zip(tensors, wanted, strict=True)]
+
+
+def _after_autocast(call: Forward, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> object:
+    if not any(wanted):
+        return None
+    with torch.autocast(tensors[0].device.type):
+        results = [one for one in call(_inputs(tensors, wanted)) if one.requires_grad]
+    sources = [one for one in tensors if one.requires_grad]
+    upstream = [torch.ones_like(one) for one in results]
+    return results and torch.autograd.grad(results, sources, upstream, allow_unused=True)
+
+
+def _modified(call: Forward, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> object:
+    views = (one for one in call(_inputs(tensors, wanted)) if one._is_view())
+    return [one.mul_(1) for one in views if checking_graph.is_custom(one.grad_fn)]
 
 
 def _vmapped(call: Forward, tensors: Sequence[Tensor], wanted: Sequence[bool]) -> object:
@@ -169,5 +241,4 @@ def _compiled(call: Forward, tensors: Sequence[Tensor], wanted: Sequence[bool]) 
 
     # Compiled code is kept with its code object, so a new one shares no cache or limit with anything else.
     fresh = FunctionType(whole.__code__.replace(), globals(), closure=whole.__closure__)
-    inputs = [one.requires_grad_(needs).clone() for one, needs in zip(tensors, wanted, strict=True)]
-    return torch.compile(fresh, backend="eager", fullgraph=True, dynamic=False)(*inputs)
+    return torch.compile(fresh, backend="eager", fullgraph=True, dynamic=False)(*_inputs(tensors, wanted))

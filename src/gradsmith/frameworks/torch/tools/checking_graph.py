@@ -1,6 +1,7 @@
 """The audit of an autograd graph's hand-written nodes, while backward runs through them."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from gradsmith.frameworks.torch.tools import models
 
 # How far into containers, objects and closures a cycle is looked for.
 _CYCLE_DEPTH = 3
-_array_of = models.Interceptor().array
+_values_of = models.Interceptor().to_numpy
 
 
 def rule_of(function: Any) -> Function:
@@ -69,18 +70,21 @@ def _audited_apply(node: Any, seen: Seen, *dys: Tensor | None) -> Any:
     # A copy, so that the other gradients are what the code meant. An expanded dy is a probe, and stays.
     dys = tuple(dy.clone() if isinstance(dy, Tensor) and dy.is_contiguous() else dy for dy in dys)
     watched = [*(("dy", dy) for dy in dys), *(("saved", saved) for saved in _saved(node))]
-    before = [(what, one, _array_of(one)) for what, one in watched if isinstance(one, Tensor)]
+    read = [(what, one, _values_of(one)) for what, one in watched if isinstance(one, Tensor)]
+    before = [(what, one, values.copy()) for what, one, values in read if values is not None]
     try:
         gradients = type(node).apply(node, *dys)
     finally:
         for what, tensor, array in before:
-            seen.compare(what, array, _array_of(tensor), rule)
+            # A rule may free what it has saved.
+            if (after := _values_of(tensor)) is not None:
+                seen.compare(what, array, after.copy(), rule)
     listed = gradients if isinstance(gradients, tuple) else (gradients,)
     needed = [one for one, is_needed in zip(listed, node.needs_input_grad, strict=False) if is_needed]
     edges = [edge for edge in node.next_functions if edge[0] is not None]
     for gradient, (following, place) in zip(needed, edges, strict=False):
         # The engine sums such a gradient before any hook sees it.
-        if isinstance(gradient, Tensor):
+        if isinstance(gradient, Tensor) and not gradient.is_nested:
             seen.returned(rule, gradient.shape, following._input_metadata[place].shape)
     return gradients
 
@@ -102,7 +106,7 @@ def _leads_to(node: object, value: Any, depth: int) -> bool:
     if not depth or isinstance(value, Tensor | type) or inspect.ismodule(value):
         return False
     if inspect.isfunction(value):
-        value = inspect.getclosurevars(value).nonlocals
+        value = gc.get_referents(*value.__closure__ or ())
     elif not isinstance(value, dict | list | tuple):
         value = getattr(value, "__dict__", {})
     inside = value.values() if isinstance(value, dict) else value

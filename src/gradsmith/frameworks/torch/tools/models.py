@@ -67,12 +67,12 @@ class Interceptor(adapters.Interceptor):
     def to_numpy(self, tensor: Tensor) -> Array | None:
         if private.is_batched_gradient(tensor):
             return None
-        tensor = _dense(tensor.detach()).resolve_conj().resolve_neg()
-        if tensor.is_meta:
-            return None
-        if tensor.is_floating_point() and tensor.element_size() < 4:
-            tensor = tensor.float()
         try:
+            tensor = _dense(tensor.detach()).resolve_conj().resolve_neg()
+            if tensor.is_meta:
+                return None
+            if tensor.is_floating_point() and tensor.element_size() < 4:
+                tensor = tensor.float()
             if not tensor.numel() or tensor._is_zerotensor():
                 return np.zeros(tensor.shape, self.dtype_of(tensor))
             if not tensor.data_ptr():
@@ -81,8 +81,8 @@ class Interceptor(adapters.Interceptor):
             if tensor.dtype == torch.bool:
                 return np.from_dlpack(tensor.cpu().view(torch.uint8)).view(bool)
             return np.from_dlpack(tensor.cpu())
-        except (RuntimeError, BufferError):
-            # Batched and fake tensors have no storage.
+        except (RuntimeError, BufferError, TypeError):
+            # Batched and fake tensors have no storage, and packed dtypes no conversion.
             return None
 
     def snapshot(self, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradsmith.adapters.models import Array
 from gradsmith.tools.check.faults.conduct import forward_line, rule_line
-from gradsmith.tools.check.findings import Findings, digits, element, number, shown, simplest
+from gradsmith.tools.check.findings import Findings, Spot, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.runs import EPSILON, Dy, Probe, ProbeRun, weights
@@ -21,8 +21,10 @@ _TOLERANCES = {
 }
 # How far the data is moved to get off an edge, in units of its precision.
 _NUDGES = (-16, 16, -5, 7)
-# Random ops are compared by their means over this many draws.
-_DRAWS = 48
+# Random ops are compared over this many draws, and their distributions at this many elements.
+_DRAWS, _MOST_SPREADS = 48, 512
+# In standard deviations of the statistic. Equal distributions pass it less than once in 10,000 tries.
+_UNLIKE = 12
 
 # None for the value, or a slot for its gradient.
 Quantity = int | None
@@ -32,11 +34,12 @@ class Mismatch(NamedTuple):
     quantity: Quantity
     is_edge: bool
     evidence: str
+    spot: Spot | None = None
 
 
 def check_against(probes: Probes, reference: Reference, findings: Findings) -> None:
     subject = probes.subject
-    for quantity, is_edge, evidence in mismatches(probes, reference):
+    for quantity, is_edge, evidence, spot in mismatches(probes, reference):
         what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
         extent = " only at edges" if is_edge else ""
         message = f"The {what} differs from that of `{reference.subject.name}`{extent}. {evidence}"
@@ -47,7 +50,7 @@ def check_against(probes: Probes, reference: Reference, findings: Findings) -> N
         )
         where = forward_line(subject) if quantity is None else rule_line(subject)
         code = "value-mismatch" if quantity is None else "grad-mismatch"
-        findings.add(code, where, message, fix, about=quantity)
+        findings.add(code, where, message, fix, about=quantity, at=spot)
 
 
 def mismatches(probes: Probes, reference: Reference, both_ways: bool = False) -> list[Mismatch]:
@@ -93,6 +96,8 @@ class _Pair(NamedTuple):
     expected: Array
     # How far apart chance alone may put them.
     chance: Array | float = 0.0
+    # For means, the draws of both sides: one row for each seed.
+    draws: tuple[Array, Array] | None = None
 
 
 class _Comparer:
@@ -151,6 +156,9 @@ class _Comparer:
         for quantity, pair in pairs.items():
             differs = self._differs(pair)
             if not differs.any():
+                if pair.draws and (at := self._spreads_apart(*pair.draws)) is not None:
+                    failing = np.arange(differs.size) == at
+                    yield Mismatch(quantity, False, *self._evidence(probe, dy, quantity, pair, failing, True))
                 continue
             nudged = nudged or [self._pairs(self._nudged(probe, ulps), dy) for ulps in _NUDGES]
             beside = [] if self.is_random else [one[quantity] for one in nudged if quantity in one]
@@ -164,7 +172,9 @@ class _Comparer:
             inside, on_edge = differs & ~is_edge & ~is_shaky, is_edge & self._is_exact(probe, differs.size)
             if inside.any() or on_edge.any():
                 failing = inside if inside.any() else on_edge
-                yield Mismatch(quantity, not inside.any(), self._evidence(probe, dy, quantity, pair, failing))
+                yield Mismatch(
+                    quantity, not inside.any(), *self._evidence(probe, dy, quantity, pair, failing)
+                )
 
     def _pairs(self, probe: Probe, dy: Dy, seed: int = 0) -> dict[Quantity, _Pair]:
         ours, theirs = self.subject.attempt(probe, dy, seed), run_beside(self.reference, probe, dy, seed)
@@ -186,8 +196,30 @@ class _Comparer:
                 np.array([one[quantity][side] for one in draws if quantity in one]) for side in (0, 1)
             )
             chance = 7 * np.sqrt((got.var(0) + expected.var(0)) / len(got))
-            means[quantity] = _Pair(got.mean(0), expected.mean(0), chance)
+            means[quantity] = _Pair(got.mean(0), expected.mean(0), chance, (got, expected))
         return means
+
+    def _spreads_apart(self, got: Array, expected: Array) -> int | None:
+        """The element whose draws differ most, if the two distributions differ, by their energy distance.
+
+        Seeds are the only independent trials, since one draw may serve all elements, and both sides.
+        """
+        relative, absolute = _TOLERANCES[self.coarsest]
+        both = np.concatenate([got, expected])
+        spread, rounding = both.std(0), relative * np.abs(both).max(0) + absolute
+        (noisy,) = np.nonzero(spread > 4 * rounding)
+        noisy = noisy[:: 1 + noisy.size // _MOST_SPREADS]
+        if not noisy.size:
+            return None
+        ours, theirs = (side[:, noisy] / spread[noisy] for side in (got, expected))
+        across, within, beside = (
+            np.abs(left[:, None] - right) for left, right in ((ours, theirs), (ours, ours), (theirs, theirs))
+        )
+        by_element = (across + across.swapaxes(0, 1) - within - beside)[np.triu_indices(len(got), 1)]
+        by_pair = by_element.mean(1)
+        is_sure = by_pair.sum() > _UNLIKE * np.linalg.norm(by_pair)
+        is_plain = by_pair.mean() > 2 * np.mean(rounding[noisy] / spread[noisy])
+        return int(noisy[np.argmax(by_element.mean(0))]) if is_sure and is_plain else None
 
     def _differs(self, pair: _Pair) -> Array:
         relative, absolute = _TOLERANCES[self.coarsest]
@@ -223,7 +255,9 @@ class _Comparer:
             return is_exact if values.size == size else bool(is_exact.all())
         return bool(is_exact.any())
 
-    def _evidence(self, probe: Probe, dy: Dy, quantity: Quantity, pair: _Pair, failing: Array) -> str:
+    def _evidence(
+        self, probe: Probe, dy: Dy, quantity: Quantity, pair: _Pair, failing: Array, of_spread: bool = False
+    ) -> tuple[str, Spot | None]:
         subject = self.subject
         slot = quantity if quantity is not None else subject.data if probe.wide else None
         by = subject.data if slot in probe.wide else slot
@@ -232,9 +266,16 @@ class _Comparer:
         if quantity is not None:
             at += f" and dy = {_at(dy, failing.size, index)}" if slot in probe.wide else " and a random dy"
             what = "it" if slot in probe.wide else f"that of {element(subject, probe, quantity, index)}"
+        spot = None if slot is None else Spot(probe, slot, index)
+        if of_spread and pair.draws:
+            ours, theirs = (
+                f"from {one.min():.3g} to {one.max():.3g} with a deviation of {one.std():.2g}"
+                for one in (side[:, index] for side in pair.draws)
+            )
+            return f"At {at}, the means agree, but {what} ranges {ours}, and should range {theirs}.", spot
         mean = " on average" * self.is_random
         got, expected = number(pair.got[index] + 0), number(pair.expected[index] + 0)
-        return f"At {at}, {what} is {got}{mean}, and should be {expected}."
+        return f"At {at}, {what} is {got}{mean}, and should be {expected}.", spot
 
 
 def _at(dy: Dy, size: int, index: int) -> str:

@@ -1,19 +1,23 @@
 """Faults that show without any mathematics: exceptions, writes in place, and rules that never run."""
 
 import logging
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters.checking import Overwrite, Seen
+from gradsmith.adapters import Checker
+from gradsmith.adapters.checking import Function, Overwrite, Seen
+from gradsmith.adapters.models import Unreadable
 from gradsmith.adapters.undo import Undo
 from gradsmith.tools.check import source
-from gradsmith.tools.check.findings import Findings, located, number, shown, simplest
+from gradsmith.tools.check.findings import Findings, Spot, located, number, shown, simplest
 from gradsmith.tools.check.guessing import symptom_of
 from gradsmith.tools.check.opening import name_of
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.rule_calls import RuleCalls, rule_calls_of
 from gradsmith.tools.check.runs import Dy, Failure, Probe, ProbeRun, weights
-from gradsmith.tools.check.subject import Subject
+from gradsmith.tools.check.subject import LARGE, Subject
 
 _FIXES = {
     "mutates-grad": "Work on a copy (`dy = dy.clone()`), or compute a new tensor (`dy * mask`).",
@@ -21,8 +25,14 @@ _FIXES = {
     "grad-count": "Return one gradient for each argument of forward, with None for those that get none.",
     "missing-apply": "Call `Function.apply(x)` on the class, and make no instance.",
     "unreduced-grad": "Sum the gradient over the axes along which its input was broadcast.",
+    "layout": "Use `reshape` in place of `view`, or call `contiguous()` first.",
+    "frozen": "Return the result even if no gradient is needed, and None for each gradient that is not.",
     "crash": "Mend that line. If the op is not meant for this input, pass examples that it is meant for.",
 }
+_OUTDATED = (
+    "`{name}` is a legacy Function, with `forward(self, ...)`. Those are no longer called as instances, and "
+    "`apply` never runs their `__init__`."
+)
 # No sound op refuses a value with one of these.
 _SLIPS = (NameError, AttributeError, ImportError)
 
@@ -48,29 +58,55 @@ def _is_ours(function: object) -> bool:
 
 
 def check_calls(subject: Subject, findings: Findings) -> RuleCalls:
-    rule_calls = rule_calls_of(subject)
-    for call, line in rule_calls:
+    calls = rule_calls_of(subject)
+    report_calls(calls, subject.adapter, subject.name, findings)
+    idle = idle_rules(calls, subject.adapter, subject.layers)
+    if idle:
+        # A hook may call it during backward.
+        ran, run = rule_calls_of(subject, weights).ran, subject.attempt(subject.example, weights)
+        has_gradient = run is None or any(one.any() for one in run.gradients.values())
+        for method in idle:
+            if method.__code__ not in ran and not (has_gradient and is_a_helper(method)):
+                report_idle(method, subject.adapter, findings)
+    return calls
+
+
+def report_calls(calls: RuleCalls, adapter: Checker, fallback: str, findings: Findings) -> None:
+    """Ops that are called in a way that does not run their rule."""
+    # An instance does no harm in itself: `Function().apply(x)` works.
+    applied = {id(made.call.op) for made in calls.made if not made.call.fault}
+    for call, line, _ in calls.made:
         name = name_of(call.op)
-        # An instance does no harm in itself: `Function().apply(x)` works.
-        if call.fault == "missing-apply" and not any(
-            other.op is call.op and not other.fault for other, _ in rule_calls
-        ):
+        if call.fault == "missing-apply" and id(call.op) not in applied:
             message = f"`{name}(...)` makes an instance of the Function, and runs nothing."
-            findings.add("missing-apply", line or subject.name, message, f"Write `{name}.apply(...)`.")
+            message = _OUTDATED.format(name=name) if call.rewrite else message
+            fix = call.rewrite or f"Write `{name}.apply(...)`."
+            findings.add("missing-apply", line or fallback, message, fix, about=name)
         elif call.fault == "bypassed-rule":
             message = (
                 f"The forward method of `{name}` is called directly, so the framework differentiates it and "
                 f"never runs its rule."
             )
-            fix = subject.adapter.direct_call_fix.format(name=name)
-            findings.add("bypassed-rule", line or subject.name, message, fix, about=name)
-    for method in subject.adapter.idle_rules(subject.layers):
-        message = (
-            f"`{method.__qualname__}` is never called: {subject.framework} does not look for it on a layer."
-        )
-        fix = subject.adapter.idle_rule_fix
-        findings.add("bypassed-rule", source.definition(method) or subject.name, message, fix, about=method)
-    return rule_calls
+            fix = adapter.direct_call_fix.format(name=name)
+            findings.add("bypassed-rule", line or fallback, message, fix, about=name)
+
+
+def idle_rules(calls: RuleCalls, adapter: Checker, layers: Sequence[Any]) -> list[Function]:
+    """The methods that look like rules, of the layers that have run, and have run no real rule."""
+    ruled = {layer for made in calls.made for layer in made.inside}
+    plain = [layer for layer in layers if id(layer) in calls.entered - ruled]
+    return [method for method in adapter.idle_rules(plain) if method.__code__ not in calls.ran]
+
+
+def is_a_helper(method: Function) -> bool:
+    """Whether it is a static formula, which other code may use, and takes neither a layer nor a context."""
+    return method.__code__.co_varnames[:1] not in (("self",), ("ctx",))
+
+
+def report_idle(method: Function, adapter: Checker, findings: Findings) -> None:
+    message = f"`{method.__qualname__}` is never called: the framework does not look for it on a layer."
+    where = source.definition(method) or method.__qualname__
+    findings.add("bypassed-rule", where, message, adapter.idle_rule_fix, about=method)
 
 
 def check_example(subject: Subject, findings: Findings) -> bool:
@@ -79,8 +115,14 @@ def check_example(subject: Subject, findings: Findings) -> bool:
         subject.run(subject.example, weights)
     except Failure as failure:
         _report_seen(subject, subject.example, failure.run, findings)
-        if not findings.has("missing-apply"):
-            _report_failure(subject, subject.example, failure, findings)
+        old = [made.call for made in rule_calls_of(subject).made if made.call.rewrite and not made.call.fault]
+        if old and isinstance(failure.error, AttributeError):
+            message = f"{_OUTDATED.format(name=name_of(old[0].op))} So it fails: {failure.summary}"
+            findings.add(
+                "crash", source.raising(failure.error) or subject.name, message, old[0].rewrite or ""
+            )
+        elif not any(code == "missing-apply" for code, _ in findings.found):
+            report_failure(subject, subject.example, failure, findings)
         return False
     return True
 
@@ -93,7 +135,8 @@ def check_backward(probes: Probes, findings: Findings) -> None:
             others = [_audited(subject, probe, dy, findings) for dy in (_opposite, np.zeros)]
             if all(others):
                 _check_use_of_dy(subject, probe, [run, *filter(None, others)], findings)
-    _check_stride_0(subject, (probes.sweeps or probes.ordinary)[0], findings)
+    if not probes.is_unrepeatable:
+        _check_stride_0(subject, (probes.sweeps or probes.ordinary)[0], findings)
     _check_other_values(subject, findings)
     for probe in probes.broadcasts:
         try:
@@ -115,13 +158,13 @@ def check_transforms(subject: Subject, findings: Findings) -> None:
     count = sum(not slot.is_state for slot in subject.slots)
     for name, transform in subject.adapter.transforms().items():
         try:
-            with Undo() as undo:
+            with subject.clock.run(subject.size > LARGE), Undo() as undo:
                 undo.callback(logging.disable, logging.root.manager.disable)
                 logging.disable()
                 tensors = subject.tensors(subject.example, undo)
                 transform(subject.call, tensors[:count], [slot.wanted for slot in subject.slots[:count]])
         except Exception as error:
-            message = f"It fails under `{name}`: {Failure(error, ProbeRun()).summary}"
+            message = f"It fails {name}: {Failure(error, ProbeRun()).summary}"
             fix = "Nothing, unless you need that. An op written with `gs.op` works there."
             findings.add("unsupported", forward_line(subject), message, fix, about=name)
 
@@ -142,7 +185,7 @@ def _report_outcome(subject: Subject, probe: Probe, outcome: ProbeRun | Failure,
         # Outside the domain, backward may raise where forward only gives NaN.
         is_ordinary = not subject.takes_spikes or np.isin(probe.arrays[subject.data or 0], (0, 1)).all()
         if is_ordinary and np.isfinite(outcome.run.values).all():
-            _report_failure(subject, probe, outcome, findings)
+            report_failure(subject, probe, outcome, findings)
 
 
 def _check_other_values(subject: Subject, findings: Findings) -> None:
@@ -156,7 +199,7 @@ def _check_other_values(subject: Subject, findings: Findings) -> None:
             subject.run(probe)
         except Failure as failure:
             if isinstance(failure.error, _SLIPS):
-                _report_failure(subject, probe, failure, findings)
+                report_failure(subject, probe, failure, findings)
 
 
 def _check_stride_0(subject: Subject, probe: Probe, findings: Findings) -> None:
@@ -193,17 +236,34 @@ def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[ProbeRun], findi
                 f"{located(subject, probe, slot, index)} is {number(first.flat[index])} whatever dy is. For "
                 f"dy = 0 it should be 0."
             )
-            findings.add("ignores-grad", rule_line(subject, runs[0].seen), message, fix, about=slot)
+            findings.add(
+                "ignores-grad",
+                rule_line(subject, runs[0].seen),
+                message,
+                fix,
+                about=slot,
+                at=Spot(probe, slot, index),
+            )
 
 
-def _report_failure(subject: Subject, probe: Probe, failure: Failure, findings: Findings) -> None:
+def report_failure(
+    subject: Subject, probe: Probe, failure: Failure, findings: Findings, how: str = ""
+) -> None:
+    """`how` says what is special about this use of the subject."""
+    if isinstance(failure.error, Unreadable):
+        fix = "Wrap it in a function that converts that tensor to float32."
+        findings.add(
+            "unsupported", subject.name, f"It was not checked: {failure.summary}.", fix, about="read"
+        )
+        return
     code = symptom_of(subject, failure) or "crash"
     # Where the framework raises for it, a gradient of the wrong shape is more than a warning.
     code = "crash" if code == "unreduced-grad" else code
     fallback = rule_line(subject, failure.run.seen) if failure.in_backward else forward_line(subject)
     half = "Backward" if failure.in_backward else "Forward"
-    message = f"{half} fails for {shown(subject, probe)}: {failure.summary}"
-    findings.add(code, source.raising(failure.error) or fallback, message, _FIXES[code])
+    message = f"{half} fails for {shown(subject, probe)}{how}: {failure.summary}"
+    fix = _FIXES[code] if code != "crash" or not how else _FIXES["layout" if probe.scattered else "frozen"]
+    findings.add(code, source.raising(failure.error) or fallback, message, fix)
 
 
 def _report_seen(subject: Subject, probe: Probe, run: ProbeRun, findings: Findings) -> None:

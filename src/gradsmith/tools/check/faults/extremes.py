@@ -9,7 +9,7 @@ from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import lines, source
 from gradsmith.tools.check.faults import comparing
 from gradsmith.tools.check.faults.conduct import forward_line, rule_line
-from gradsmith.tools.check.findings import Findings, located, number, simplest
+from gradsmith.tools.check.findings import Findings, Spot, located, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes
 from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
@@ -18,6 +18,8 @@ from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
 _STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
 # Where each element takes calls of its given.
 _EXAMINED = 3
+# Beyond this, an input is so large that the value may overflow on its way.
+_LARGEST_USUAL = 100
 
 
 def check_finite(probes: Probes, findings: Findings) -> None:
@@ -72,7 +74,55 @@ def _examine(probes: Probes, probe: Probe, run: ProbeRun, slot: int, findings: F
         "Look for inf / inf, 0 / 0 or 0 * inf. Use a form that cannot overflow, such as `sigmoid`, and give "
         "the branch that `where` drops a safe input."
     )
-    findings.add("nonfinite-grad", rule_line(subject, run.seen), message, fix, about=slot)
+    findings.add(
+        "nonfinite-grad", rule_line(subject, run.seen), message, fix, about=slot, at=Spot(probe, slot, index)
+    )
+
+
+def check_values(probes: Probes, findings: Findings) -> None:
+    """A value that is not finite inside the op's domain, where it is finite all around."""
+    subject, data = probes.subject, probes.subject.data
+    if data is None or probes.precise is None or subject.slots[data].dtype == "float16":
+        return
+    usual = (*probes.sweeps, *probes.ties, *probes.ordinary)
+    for probe, run in probes.runs:
+        is_bad = ~np.isfinite(run.values)
+        if not is_bad.any() or not any(probe is one for one in usual):
+            continue
+        given = subject.exact(probe, data)
+        is_usual = np.abs(given.ravel()) <= _LARGEST_USUAL
+        is_bad &= is_usual if probe.wide else is_usual.all()
+        if is_bad.any() and (is_bad := is_bad & _is_inside(probes, probe.replacing(data, given), run)).any():
+            slot = data if probe.wide else None
+            at = simplest(is_bad, given) if probe.wide else int(np.argmax(is_bad))
+            message = (
+                f"At {shown(subject, probe, slot, at)}, the value is {number(run.values[at])}, though it is "
+                f"finite for inputs close by, or with more precision."
+            )
+            fix = "Look for 0 / 0, as with a scale of zero, or an overflow. Clamp a divisor from below."
+            spot = Spot(probe, data, at if probe.wide else 0)
+            findings.add("nonfinite-value", forward_line(subject), message, fix, at=spot)
+            return
+
+
+def _is_inside(probes: Probes, probe: Probe, run: ProbeRun) -> Array:
+    """Which values have an ordinary size when computed precisely, or are NaN with no pole or edge near."""
+    subject, data = probes.subject, probes.subject.data or 0
+    given = probe.arrays[data]
+    direction = np.random.default_rng(6).normal(size=given.shape)
+    direction += np.sign(direction) / 2
+
+    def sizes(step: float) -> Array:
+        moved = subject.attempt(
+            probe.replacing(data, given + step * direction)._replace(dtype=probes.precise)
+        )
+        return (
+            np.abs(moved.values) if moved and moved.shapes == run.shapes else np.full(run.values.size, np.nan)
+        )
+
+    close, distant = (np.maximum(sizes(step), sizes(-step)) for step in (1e-5, 1e-3))
+    is_bounded = np.isfinite(distant) & (close <= 1.2 * distant + 0.01)
+    return np.asarray(is_bounded & (np.isnan(run.values) | (sizes(0) < _STEEPEST["float32"])))
 
 
 def check_dtypes(probes: Probes, findings: Findings) -> None:

@@ -1,6 +1,6 @@
 """Compares gradients with finite differences, and tells a fault from a surrogate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,13 +8,14 @@ import numpy as np
 
 from gradsmith.adapters.models import Array
 from gradsmith.errors import GradsmithError
-from gradsmith.tools.check import lines
+from gradsmith.tools.check import lines, sampling
+from gradsmith.tools.check.faults import surrogates
 from gradsmith.tools.check.faults.conduct import rule_line
-from gradsmith.tools.check.findings import Findings, located, number, simplest
+from gradsmith.tools.check.findings import Findings, Spot, located, number, simplest
 from gradsmith.tools.check.lines import Lines
 from gradsmith.tools.check.opening import Bench, name_of
 from gradsmith.tools.check.probes import BROADCAST, Probes, intervals_around
-from gradsmith.tools.check.rule_calls import RuleCalls
+from gradsmith.tools.check.rule_calls import Part
 from gradsmith.tools.check.runs import EPSILON, Failure, Probe, weights
 from gradsmith.tools.check.subject import Subject
 
@@ -44,11 +45,11 @@ class GradientVerdict(NamedTuple):
     on_flat: Difference | None = None
 
 
-def check_first_order(probes: Probes, rule_calls: RuleCalls, bench: Bench, findings: Findings) -> None:
+def check_first_order(probes: Probes, parts: Sequence[Part], bench: Bench, findings: Findings) -> None:
     subject = probes.subject
     runs = probes.runs
     moving = {slot for _, run in runs for slot, one in run.gradients.items() if np.nan_to_num(one).any()}
-    if not moving:
+    if runs and not moving:
         fix = "Look for a `detach`, a cast to an integer or a step such as `round`, and give it a rule."
         findings.add(
             "zero-grad", rule_line(subject), "No input gets a gradient at any point that was tried.", fix
@@ -58,7 +59,7 @@ def check_first_order(probes: Probes, rule_calls: RuleCalls, bench: Bench, findi
     for slot in subject.wanted:
         verdict = _judge(probes, slot)
         findings.compared[slot] = verdict.compared
-        if findings.has("ignores-grad", slot):
+        if findings.has("ignores-grad", slot) or findings.has("late-parameter", subject.slots[slot].name):
             continue
         is_starved = has_rule and subject.slots[slot].is_state and slot not in moving
         is_absent = all(slot not in run.gradients for _, run in runs)
@@ -67,14 +68,19 @@ def check_first_order(probes: Probes, rule_calls: RuleCalls, bench: Bench, findi
             continue
         if verdict.wrong is None:
             if verdict.on_flat is not None:
+                findings.stepped.add(slot)
                 _report_surrogate(subject, slot, verdict.on_flat, "only where the value is flat", findings)
         elif slot not in moving and moving:
             _report_surrogate(subject, slot, verdict.wrong, "in that there is none, as for a bound", findings)
+        elif deed := surrogates.shaping(probes, slot):
+            how = f"on purpose: the value is that input itself, and the rule {deed}"
+            _report_surrogate(subject, slot, verdict.wrong, how, findings)
         elif _jumps(probes, slot, verdict.wrong):
+            findings.stepped.add(slot)
             _report_surrogate(
                 subject, slot, verdict.wrong, "along an input on which the value jumps", findings
             )
-        elif part := (_surrogate_part(subject, rule_calls, bench) if part is None else part):
+        elif part := (_surrogate_part(subject, parts, bench) if part is None else part):
             _report_surrogate(subject, slot, verdict.wrong, f"through the surrogate of `{part}`", findings)
         else:
             _report_wrong(subject, slot, verdict.wrong, findings)
@@ -110,6 +116,11 @@ def check_second_order(probes: Probes, findings: Findings) -> None:
             return
 
 
+def is_right(probes: Probes, slot: int) -> bool:
+    verdict = _judge(probes, slot)
+    return verdict.wrong is None and verdict.compared > 0
+
+
 def _judge(probes: Probes, slot: int, subject: Subject | None = None) -> GradientVerdict:
     verdict = GradientVerdict()
     for along in _lines(probes, slot, subject or probes.subject):
@@ -128,9 +139,8 @@ def _lines(probes: Probes, slot: int, subject: Subject) -> Iterator[Lines]:
     if subject.gradient_of is None:
         chosen = [*chosen, *(one for one in probes.broadcasts if one.arrays[slot].shape != BROADCAST)]
     # A large subject is slow, so it gets fewer points.
-    elements_in_all = sum(array.size for array in subject.example.arrays)
-    budget = _SCREENED / len(subject.wanted) / len(chosen) * min(1, 1e5 / elements_in_all)
-    for count, probe in enumerate(chosen if probes.precise else ()):
+    budget = _SCREENED / len(subject.wanted) / len(chosen) * min(1, 1e5 / subject.size)
+    for count, probe in enumerate(chosen if probes.precise and not probes.is_unrepeatable else ()):
         size = probe.arrays[slot].size
         most = size if slot in probe.wide else _EXAMINED if is_wide else max(3, int(budget))
         elements = np.sort(np.random.default_rng(count).permutation(size)[:most])
@@ -248,19 +258,18 @@ def _matters(probes: Probes, slot: int) -> bool:
     return False
 
 
-def _surrogate_part(subject: Subject, rule_calls: RuleCalls, bench: Bench) -> str:
+def _surrogate_part(subject: Subject, parts: Sequence[Part], bench: Bench) -> str:
     """The name of an op inside the subject that has a surrogate, if no op inside it is wrong.
 
     Later layers mix its flat results with others, so that finite differences of the whole cannot tell.
     """
-    parts = {name_of(call.op): call for call, _ in rule_calls if not call.fault}
     found = ""
-    for name, call in list(parts.items())[:_MOST_PARTS]:
+    for name, called in list({name_of(one.call.op): one for one in parts}.items())[:_MOST_PARTS]:
         if name == subject.name:
             continue
         findings = Findings(())
         try:
-            part = bench.open(call.op, call.args, call.kwargs)
+            part = sampling.smaller(sampling.whole(called, subject.framework, bench))
         except GradsmithError:
             continue
         if part.attempt(part.example, weights):
@@ -279,8 +288,17 @@ def _evidence(subject: Subject, slot: int, found: Difference) -> str:
 
 
 def _report_wrong(subject: Subject, slot: int, found: Difference, findings: Findings) -> None:
-    fix = 'Derive the rule again. If it is meant to differ, as a reversal is, pass `ignore=["wrong-grad"]`.'
-    findings.add("wrong-grad", rule_line(subject), _evidence(subject, slot, found), fix, about=slot)
+    fix = 'Derive the rule again. If it is meant to differ, pass `ignore=["wrong-grad"]`.'
+    # A finding about one layout or use gives way to this one.
+    findings.found.pop(("wrong-grad", slot), None)
+    findings.add(
+        "wrong-grad",
+        rule_line(subject),
+        _evidence(subject, slot, found),
+        fix,
+        about=slot,
+        at=Spot(found.probe, slot, found.element),
+    )
 
 
 def _report_surrogate(subject: Subject, slot: int, found: Difference, how: str, findings: Findings) -> None:
