@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
+from tests.tools.check import faulty
 from tests.tools.watch.models import Net, apply, data, mlp, notes, only, problems, watched
 
 
@@ -212,3 +213,84 @@ def scaled_branch(self, x):
 def test_a_healthy_model_has_no_error_or_warning(build):
     torch.manual_seed(0)
     assert problems(watched(build(), data())) == []
+
+
+def test_an_argument_that_the_result_does_not_use_is_not_blocked():
+    run = watched(apply(lambda x, y: y * 1), data(grad=True), data(grad=True))
+    assert (run.findings, run.calls[0].blocked) == ([], 0)
+    run = watched(apply(lambda x, y: y.round()), data(grad=True), data(grad=True))
+    assert problems(run) == [("blocked-grad", "(model)")]
+
+
+def spikes(threshold):
+    return apply(lambda x: gs.ops.spike_atan(x - threshold))
+
+
+def test_a_threshold_whose_gradient_is_always_zero():
+    gate = Net(
+        lambda self, x: x * (x - self.threshold).sign().relu() + self.bias,
+        threshold=nn.Parameter(torch.zeros(6)),
+        bias=nn.Parameter(torch.zeros(6)),
+    )
+    run = watched(around(gate), data())
+    assert problems(run) == [("zero-grad", "1.1.threshold")]
+    assert "lost inside it" in run.findings[0].message
+    assert watched(around(gate), data(), ignore=["zero-grad"]).findings == []
+    with pytest.raises(gs.GradsmithError, match="Did you mean `zero-grad`"):
+        gs.watch(gate, ignore=["zero_grad"])
+
+
+def test_a_layer_that_never_fires():
+    run = watched(around(spikes(5)), data())
+    assert problems(run) == [("zero-grad", "2.weight")]
+    assert "`1.1` never fires" in run.findings[0].message
+    assert problems(watched(around(spikes(5))[:2], data())) == [("zero-grad", "1.1")]
+
+
+def test_firing_in_one_step_is_enough():
+    model = nn.Sequential(spikes(5), nn.Linear(6, 1))
+    with gs.watch(model, every=1) as run:
+        for scale in (100, *[1] * 20):
+            model.zero_grad()
+            model(data(grad=True) * scale).sum().backward()
+    assert run.findings == []
+
+
+def test_a_gradient_that_a_parent_loses_is_one_entry():
+    model = Net(lambda self, x: self.b(self.a(x).round()), a=deep(nn.Tanh, 2), b=nn.Linear(6, 1))
+    run = watched(model, 9 * data())
+    assert problems(run) == [
+        ("zero-grad", f"a.{index}.{name}") for index in (0, 2) for name in ("weight", "bias")
+    ]
+    assert str(run).count("warning zero-grad") == 1
+    assert "a.0.bias, a.2.weight, a.2.bias" in " ".join(str(run).split())
+
+
+def lora(self, x):
+    return x + x @ self.a @ self.b
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Net(lora, a=nn.Parameter(data(6, 2)), b=nn.Parameter(torch.zeros(2, 6))),
+        lambda: Net(
+            lambda self, x: x + self.alpha * self.a(x), a=nn.Linear(6, 6), alpha=nn.Parameter(torch.zeros(1))
+        ),
+        lambda: Net(lambda self, x: self.cell(x, x * 0), cell=nn.RNNCell(6, 6)),
+        lambda: Net(lambda self, x: ((y := self.a(x[:2])) - y.flip(0)).exp(), a=nn.Linear(6, 6)),
+        lambda: Net(lambda self, x: x + 0.0 * self.later.abs(), later=nn.Parameter(torch.ones(1))),
+        lambda: Net(lambda self, x: self.a({"value": x})["value"], a=nn.Identity()),
+    ],
+    ids=["lora", "rezero", "first state", "bias that cancels", "kept in the graph", "handed on"],
+)
+def test_a_zero_gradient_that_is_no_fault(build):
+    torch.manual_seed(0)
+    assert problems(watched(around(build()), data())) == []
+
+
+def test_a_parameter_that_forward_makes():
+    for layer in (faulty.MakesAParameter, faulty.ReplacesAParameter):
+        run = watched(nn.Sequential(layer(), mlp()), 9 * data())
+        assert problems(run) == [("late-parameter", "0.scale")]
+    assert problems(watched(around(nn.LazyLinear(6)), data())) == []

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 import types
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import gradsmith as gs
 from gradsmith.tools.watch import journal
-from tests.tools.watch.models import apply, data, mlp, notes, problems, watched
+from tests.tools.watch.models import Net, apply, data, mlp, notes, problems, watched
 
 
 def steps_seen(run):
@@ -119,3 +120,44 @@ def test_names_stay_text_and_the_table_fits_a_terminal(monkeypatch):
     assert "&lt;script&gt;" in run._repr_html_()
     assert "\n [red] " in str(run)
     assert max(map(len, str(run).splitlines())) <= 80
+
+
+def dots(run):
+    """The hints of the chart by depth."""
+    return re.findall(r"<title>([^<]*): ([^<]*)</title>", run._figures()[0].markup)
+
+
+def test_a_layer_with_a_parametrised_weight_shows_its_own_result():
+    model = mlp()
+    nn.utils.parametrizations.weight_norm(model[2])
+    assert dots(watched(model, data()))[2:] == [("2", f"{15**0.5:.3g}")]
+
+
+def test_reused_modules_get_one_dot_each_and_curves_over_time():
+    def steps(self, x):
+        return sum(self.fire(self.weigh(x) + step / 50) for step in range(100))
+
+    run = watched(Net(steps, weigh=nn.Linear(6, 4), fire=apply(gs.ops.spike_atan)), data())
+    page = run._repr_html_()
+    assert [name for name, _ in dots(run)] == ["weigh", "fire"]
+    assert re.findall("<figcaption><b>(.+)</b>", page) == [
+        *("weigh: mean output", "weigh: gradient norm", "fire: firing rate", "fire: gradient norm")
+    ]
+    heights = re.findall(r",([\d.]+)", re.findall('<polyline class="values" points="(.*)"', page)[1])
+    # The rate only climbs, and so does the curve.
+    assert (len(heights), heights) == (100, sorted(heights, key=float, reverse=True))
+    assert re.search(r"<details open>\s*<summary><h2>Modules", page)
+    assert re.search(r"<details>\s*<summary><h2>Hooks in order", page)
+
+
+def test_a_scan_is_shown_step_by_step():
+    @gs.scan
+    def summed(x, total=gs.State(0.0)):
+        return total + x, total + x
+
+    layer = gs.torch.Layer(summed, axis=1)
+    with gs.watch(layer) as run:
+        layer(torch.ones(4, 3, requires_grad=True)).backward(torch.tensor([1.0, 2.0, 4.0]).expand(4, 3))
+    assert (run.calls[0]._means, run.calls[0]._norms) == ([1, 2, 3], [2, 4, 8])
+    curves = re.findall('<polyline class="\\w+" points="(.*)"', run._figures()[1].markup)
+    assert [len(points.split()) for points in curves] == [3, 3]

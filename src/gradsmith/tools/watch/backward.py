@@ -19,7 +19,7 @@ from gradsmith.adapters.watching import LEAF, Edge, ViewBase
 from gradsmith.tools.model.tree import parent_of
 from gradsmith.tools.watch.journal import Event, Journal, TrainingStep, WatchedCall
 from gradsmith.tools.watch.nonfinite import Origins
-from gradsmith.tools.watch.statistics import Measurer, Statistics, size_of, unscaled
+from gradsmith.tools.watch.statistics import Measurer, Statistics, over_time, size_of, unscaled
 
 Convert = Callable[[Any], Any]
 
@@ -46,6 +46,17 @@ class BackwardPasses:
         self._event = cache(Event)
         # The keys of the leaves that the watched calls lead to.
         self.leaves: set[Hashable] = set()
+        # The keys of the edges whose gradient is multiplied by zero on purpose.
+        self.muted: set[Hashable] = set()
+
+    def mute(self, node: Any, since: int) -> None:
+        """Notes all that leads to `node`, back to the start of a call."""
+        stack = [node]
+        while stack:
+            for source, slot in stack.pop().next_functions:
+                if source is not None and (key := self.adapter.key_of(source, slot)) not in self.muted:
+                    self.muted.add(key)
+                    stack += [source] * (self.adapter.serial_of(source) >= since)
 
     def current(self) -> _BackwardPass:
         number = self.adapter.backward_pass()
@@ -74,6 +85,7 @@ class BackwardPasses:
                 flow.clear()
         self._running.clear()
         self.leaves.clear()
+        self.muted.clear()
 
     def log(self, step: TrainingStep, hook: str, name: str) -> None:
         step.events.append(self._event(hook, name, self.adapter.grad_enabled()))
@@ -105,6 +117,8 @@ class BackwardPasses:
         self.journal.reached.add(name)
         if figures is None:
             return
+        if not is_zero or key in self.muted:
+            self.journal.moved.add(name)
         step.grads[name] = self.journal.grads[name] = figures
         if figures.nonfinite:
             owner = parent_of(name)
@@ -171,6 +185,10 @@ class Flow:
             self._edges.update(key for _, key, _ in parts)
             self._step.handles.append(node.register_hook(partial(self._send, parts)))
 
+    def leads_to(self, path: str) -> bool:
+        """Whether the call's own nodes lead to this input."""
+        return any(path in paths and self._edges[key] for key, paths in self._paths.items())
+
     def _consumers(
         self, roots: Iterable[Any], since: int, targets: Mapping[Hashable, Any]
     ) -> Iterator[tuple[Any, list[tuple[int, Any]]]]:
@@ -183,6 +201,8 @@ class Flow:
             if not since <= serial < LEAF or serial in seen:
                 continue
             seen.add(serial)
+            if adapter.is_muting(node):
+                self._passes.mute(node, since)
             found = []
             for index, (source, slot) in enumerate(node.next_functions):
                 if source is not None:
@@ -208,6 +228,9 @@ class Flow:
     def receive(self, path: str, gradient: Any, figures: Statistics) -> None:
         self._begin()
         self.call.output_grads[path] = figures
+        if self.call._axis is not None and path == next(iter(self.call.outputs)):
+            norms = over_time(self._passes.adapter.to_numpy(gradient), self.call._axis, of_norms=True)
+            self.call._norms = [norm / (self._passes.current().scale or 1) for norm in norms]
         if self.compared is not None and path == self.compared[1] and not np.isnan(figures.norm):
             self._live = size_of(figures) - figures.zeros
             if self._live and figures.zeros:

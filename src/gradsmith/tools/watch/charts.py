@@ -1,76 +1,80 @@
-"""Works out a run's charts. The templates `watch_*.html` draw them."""
+"""The charts of a run's page, which show its last step."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from markupsafe import Markup
 
 from gradsmith.tools.model.tree import label
-from gradsmith.tools.report import page
+from gradsmith.tools.report import chart, page
+from gradsmith.tools.report.chart import Series
 from gradsmith.tools.report.layout import Figure, figure
 from gradsmith.tools.watch import health, tables
 from gradsmith.tools.watch.journal import Journal, WatchedCall
-from gradsmith.tools.watch.statistics import Statistics
+from gradsmith.tools.watch.statistics import Statistics, size_of
 
-# The plot's edges, in a picture of 960 by 250.
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 944, 22, 200
-_MOST_POINTS, _MOST_BARS, _MOST_HISTOGRAMS = 600, 10, 400
-
-
-class _Point(NamedTuple):
-    x: float
-    y: float
-    kind: str  # "finite", "zero" or "nonfinite"
-    hint: str
+_MOST_BARS, _MOST_HISTOGRAMS, _MOST_TIMED = 10, 400, 8
+# A module that is called this often in one step is taken to run over time.
+_REUSED = 4
+_SMALL = (520, 140)
 
 
 def of_journal(journal: Journal) -> list[Figure]:
-    calls = journal.latest().calls
-    by_module = health.calls_by_module(calls)
-    parts = [
-        ("Gradient norm by depth", "depth", _depth(calls)),
-        ("Saved for backward, by module", "memory", _memory(by_module)),
-        ("Histograms", "histograms", _histograms(by_module, journal)),
-    ]
-    return [
-        Figure(title, page.render(f"watch_{name}.html", **values)) for title, name, values in parts if values
-    ]
-
-
-def _depth(calls: list[WatchedCall]) -> dict[str, Any]:
-    norms = [(call, tables.norm_of(call.output_grads.values())) for call in calls if call.output_grads]
-    norms = [(call, norm) for call, norm in norms if call._is_leaf] or norms
-    if not norms:
-        return {}
-    total = len(norms)
-    if total > _MOST_POINTS:
-        norms = [norms[index * (total - 1) // (_MOST_POINTS - 1)] for index in range(_MOST_POINTS)]
-    powers = [math.log10(norm) for _, norm in norms if 0 < norm < math.inf] or [0.0]
-    low = math.floor(min(powers))
-    high = max(math.ceil(max(powers)), low + 1)
-
-    def height(power: float) -> float:
-        return round(_BOTTOM - (power - low) / (high - low) * (_BOTTOM - _TOP), 1)
-
-    points = []
-    for index, (call, norm) in enumerate(norms):
-        x = round(_LEFT + (index + 0.5) / len(norms) * (_RIGHT - _LEFT), 1)
-        hint = f"{label(call.name)}: {figure(norm)}"
-        if 0 < norm < math.inf:
-            points.append(_Point(x, height(math.log10(norm)), "finite", hint))
-        else:
-            points.append(
-                _Point(x, _TOP - 12, "nonfinite", hint) if norm else _Point(x, _BOTTOM + 12, "zero", hint)
-            )
-    return {
-        "points": points,
-        "ticks": [
-            (height(power), f"1e{power}") for power in range(low, high + 1, math.ceil((high - low) / 6))
-        ],
-        "ends": [label(norms[index][0].name) for index in (0, -1)],
-        "total": total,
-        "left": _LEFT,
-        "right": _RIGHT,
+    by_module = health.calls_by_module(journal.latest().calls)
+    layers = {name: calls for name, calls in by_module.items() if any(call._is_layer for call in calls)}
+    memory, histograms = _memory(by_module), _histograms(layers, journal)
+    parts = {
+        "Gradient norm by depth": _depth(layers) or _depth(by_module),
+        "Over time": _time(layers),
+        "Saved for backward, by module": memory and page.render("watch_memory.html", **memory),
+        "Histograms": histograms and page.render("watch_histograms.html", **histograms),
     }
+    return [Figure(title, markup) for title, markup in parts.items() if isinstance(markup, Markup)]
+
+
+def _depth(by_module: Mapping[str, list[WatchedCall]]) -> Markup | None:
+    norms = {name: tables.summary(calls).grad_norm for name, calls in by_module.items()}
+    shown = {label(name): norm for name, norm in norms.items() if norm is not None}
+    if not shown:
+        return None
+    hints = [f"{name}: {figure(norm)}" for name, norm in shown.items()]
+    series = Series("norm", range(len(shown)), list(shown.values()), "gradient", hints)
+    caption = (
+        "One dot for each innermost module, in the order of their first calls, with the norm at its result "
+        "over all its calls. Point at a dot for its name. Red is not finite, and amber is zero."
+    )
+    return chart.row([chart.lines("", [series], (1120, 260), is_log=True, names=list(shown))], caption)
+
+
+def _time(by_module: Mapping[str, list[WatchedCall]]) -> Markup | None:
+    timed = [name for name, calls in by_module.items() if calls[0]._means or len(calls) >= _REUSED]
+    # Spikes first, since those are what one looks for.
+    rates = {name for name in timed if all(map(_is_spikes, by_module[name]))}
+    chosen = sorted(timed, key=lambda name: name not in rates)[:_MOST_TIMED]
+    charts = []
+    for name in (name for name in timed if name in chosen):
+        means, norms = list[float](), dict[int, float]()
+        for call in by_module[name]:
+            norm = [tables.norm_of(call.output_grads.values())] if call.output_grads else []
+            norms.update(enumerate(call._norms if call._means else norm, len(means)))
+            first = next(iter(call.outputs.values()), None)
+            means += call._means or [math.nan if first is None or first.nonfinite else first.mean]
+        title = f"{label(name)}: {'firing rate' if name in rates else 'mean output'}"
+        charts.append(chart.lines(title, [Series("mean", range(len(means)), means)], _SMALL))
+        gradient = Series("norm", list(norms), list(norms.values()), "gradient")
+        charts.append(chart.lines(f"{label(name)}: gradient norm", [gradient], _SMALL, is_log=True))
+    caption = "Each call of a reused module, or each step of a scan, from the first to the last."
+    caption += f" These are {_MOST_TIMED} of {len(timed)} modules." * (len(timed) > _MOST_TIMED)
+    return chart.row(charts, caption) if charts else None
+
+
+def _is_spikes(call: WatchedCall) -> bool:
+    """Whether every element of the first result is 0 or 1."""
+    if (figures := next(iter(call.outputs.values()), None)) is None:
+        return False
+    ones = size_of(figures) - figures.zeros
+    return figures.max in (0, 1) and math.isclose(figures.mean * size_of(figures), ones, rel_tol=1e-4)
 
 
 def _memory(by_module: Mapping[str, list[WatchedCall]]) -> dict[str, Any]:
@@ -93,7 +97,6 @@ def _histograms(by_module: Mapping[str, list[WatchedCall]], journal: Journal) ->
         (label(name), _bars(calls[-1].outputs.get(path)), _bars(calls[-1].output_grads.get(path)))
         for name, calls in by_module.items()
         for path in list(calls[-1].outputs)[:1]
-        if calls[-1]._is_leaf
     ]
     parameters = [(name, _bars(one), _bars(journal.grads.get(name))) for name, one in journal.values.items()]
     groups = [

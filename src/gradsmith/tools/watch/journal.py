@@ -1,6 +1,7 @@
 """What a run remembers. It holds figures and names, never a tensor, unless `stop=True` asks for inputs."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Options(NamedTuple):
     memory: bool
     scaler: Any
     stop: bool
+    ignored: frozenset[str]
 
 
 class Event(NamedTuple):
@@ -38,10 +40,18 @@ class WatchedCall:
     saved_bytes: int | None = None
     _parent: "WatchedCall | None" = field(default=None, repr=False)
     _is_leaf: bool = field(default=True, repr=False)
+    # Whether it only prepares its caller's weights, as a parametrisation does, or is inside such a call.
+    _is_helper: bool = field(default=False, repr=False)
+    # Whether it is an innermost call that works on data. A helper is not, nor one that hands it on.
+    _is_layer: bool = field(default=True, repr=False)
     # The non-zero elements of the gradient on its way in and out, where `blocked` is known.
     _live: tuple[int, int] = field(default=(0, 0), repr=False)
     # Whether it turned inputs that need a gradient into floats that have none.
     _cuts: bool = field(default=False, repr=False)
+    # For a scan: its time axis, and at each step the first result's mean and its gradient's norm.
+    _axis: int | None = field(default=None, repr=False)
+    _means: Sequence[float] = field(default=(), repr=False)
+    _norms: Sequence[float] = field(default=(), repr=False)
     _arguments: dict[str, Any] | None = field(default=None, repr=False)
 
 
@@ -91,6 +101,10 @@ class Journal:
         self.findings: dict[tuple[str, str, str], Finding] = {}
         # The parameters that have had a gradient, and whether all the others should have had one too.
         self.reached: set[str] = set()
+        # The parameters whose gradient, and the modules whose result, has ever been other than zero.
+        # A parameter that the model multiplies by zero on purpose counts too.
+        self.moved: set[str] = set()
+        self.fired: set[str] = set()
         self.expects_grads = False
         self.saw_backward = False
 

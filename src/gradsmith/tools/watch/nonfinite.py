@@ -127,7 +127,7 @@ class Origins:
         if self._journal.steps[-1].number:
             message += f" This is step {self._journal.steps[-1].number}."
         finding = self._add(code, "error", call, message, fix)
-        if self._journal.options.stop:
+        if self._journal.options.stop and code not in self._journal.options.ignored:
             error = _Stopped(
                 f"Stopped at `{finding.where}`: {message}\n"
                 f"Catch this error: its `.inputs` holds that call's tensor arguments, by path."

@@ -10,7 +10,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.tools.model.tree import Tree, label
 from gradsmith.tools.report import Finding, Report
 from gradsmith.tools.report.layout import Figure, Table
-from gradsmith.tools.watch import charts, health, tables
+from gradsmith.tools.watch import charts, health, silence, tables
 from gradsmith.tools.watch.journal import (
     Event,
     Journal,
@@ -82,7 +82,9 @@ class WatchedRun(Report):
         unfinished = health.of_step(self._journal.steps[-1]) if self._is_open and self._journal.steps else ()
         for finding in (*unfinished, *health.of_run(self._journal, self._tree)):
             found.setdefault((finding.code, finding.severity, finding.where), finding)
-        return list(found.values())
+        findings = list(found.values())
+        findings += silence.of_run(self._journal, findings)
+        return [finding for finding in findings if finding.code not in self._journal.options.ignored]
 
     def log(self, writer: Any, step: int) -> None:
         """Sends the last watched step to a TensorBoard `SummaryWriter`, unless it has been sent already."""

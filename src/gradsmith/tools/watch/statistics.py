@@ -86,6 +86,18 @@ class Measurer:
         self._known.clear()
 
 
+def over_time(values: NDArray[Any] | None, axis: int, of_norms: bool = False) -> list[float]:
+    """The mean, or the norm, at each step of a time axis."""
+    if values is None or not values.size or not -values.ndim <= axis < values.ndim:
+        return []
+    steps = np.moveaxis(values, axis, 0)
+    with np.errstate(all="ignore"):
+        return [
+            float(np.sqrt(np.square(one, dtype=float).sum()) if of_norms else one.mean(dtype=float))
+            for one in steps
+        ]
+
+
 class _Totals(NamedTuple):
     size: int
     low: float

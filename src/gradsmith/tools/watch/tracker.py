@@ -11,14 +11,16 @@ from typing import Any
 from gradsmith.adapters import Watcher
 from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.adapters.watching import Edge, ViewBase
-from gradsmith.tools.model import nested
-from gradsmith.tools.model.tree import Tree, label
+from gradsmith.runtime.op import ScanOp
+from gradsmith.tools.model import late, nested
+from gradsmith.tools.model.tree import Tree, joined, label
+from gradsmith.tools.report import Finding
 from gradsmith.tools.watch import health
 from gradsmith.tools.watch.backward import BackwardPasses, Flow, Tap
 from gradsmith.tools.watch.journal import KEPT_CALLS, Journal, MemberInfo, TrainingStep, WatchedCall
 from gradsmith.tools.watch.memory import Ledger
 from gradsmith.tools.watch.nonfinite import Origins, Taint
-from gradsmith.tools.watch.statistics import Measurer, Statistics
+from gradsmith.tools.watch.statistics import Measurer, Statistics, over_time
 
 
 @dataclass
@@ -36,6 +38,8 @@ class _OpenCall:
     since: int | None = None
     is_saving: bool = False
     cleanup: Undo = field(default_factory=Undo)
+    # The model's parameters before the call, if it is the first of its module that nothing encloses.
+    census: late.Census | None = None
     # Of its children's results.
     taps: dict[Hashable, Tap] = field(default_factory=dict)
 
@@ -65,6 +69,9 @@ class Tracker:
         # This step's calls by their inputs, for a checkpoint to find them again.
         self._originals: dict[Hashable, deque[WatchedCall]] = {}
         self._step_hooks = Undo()
+        # The ids of the parameters, and the modules whose census has been taken in this step.
+        self._weights: set[int] = set()
+        self._counted: set[str] = set()
 
     def start(self, undo: Undo) -> None:
         self._adapter.require_visible(self._tree.model, "`gs.watch`")
@@ -104,6 +111,9 @@ class Tracker:
         frame.is_repeat = frame.call is not None
         if frame.call is None:
             self._add_call(self._step, frame, caller, inputs)
+        if caller is None and not in_backward and name not in self._counted:
+            self._counted.add(name)
+            frame.census = late.Census(self._tree.modules[name], self._tree.framework, self._adapter)
         if self._adapter.grad_enabled():
             edges = {path: self._adapter.edge_of(tensor) for path, tensor in tensors.items()}
             frame.inputs = {p: (edge, self._adapter.base_of(tensors[p])) for p, edge in edges.items() if edge}
@@ -123,11 +133,19 @@ class Tracker:
                 self._listen_for_backward(result)
             return result
         self._passes.log(step, "forward", name)
-        if caller is None and self._awaits_lazy:
+        newcomers = frame.census.newcomers() if frame.census else {}
+        for path, message in newcomers.items():
+            self._journal.add(Finding(late.CODE, "warning", joined(name, path), message, late.FIX))
+        if caller is None and (self._awaits_lazy or newcomers):
             self._read_model(step)
         if not frame.is_repeat:
             tensors = nested.leaves(result, self._adapter.tensor_type)
             call.outputs = {path: self._measure(tensor) for path, tensor in tensors.items()}
+            self._classify(call)
+            module = self._tree.modules[name]
+            if tensors and isinstance(vars(module).get("op"), ScanOp):
+                call._axis = axis = module.axis
+                call._means = over_time(self._adapter.to_numpy(next(iter(tensors.values()))), axis)
             self._origins.leaving(call, frame.taint, caller.taint if caller else None)
         if frame.since is not None and result is not None:
             result = self._with_new_nodes(result, frame.since)
@@ -156,6 +174,7 @@ class Tracker:
         self._passes.abandon()
         self._measure.forget()
         self._originals.clear()
+        self._counted.clear()
         if step is not None:
             for call in step.calls:
                 call._arguments = None
@@ -179,6 +198,7 @@ class Tracker:
         ]
         parameters = {names[0]: member for names, member in ready if member.is_parameter}
         journal.values = {name: self._measure(member.tensor) for name, member in parameters.items()}
+        self._weights = {id(member.tensor) for member in parameters.values()}
         self._ledger.exempt(member.tensor for member in parameters.values())
         with uninterrupted():
             for name, member in parameters.items():
@@ -210,13 +230,25 @@ class Tracker:
     ) -> None:
         call = frame.call = WatchedCall(frame.name, inputs, _parent=caller.call if caller else None)
         step.calls.append(call)
+        tensors = nested.leaves(frame.arguments, self._adapter.tensor_type)
         self._originals.setdefault(_signature(frame.name, inputs), deque()).append(call)
         if call._parent is not None:
             call._parent._is_leaf = False
+            has_data = not self._weights.issuperset(map(id, tensors.values()))
+            call._is_helper = call._parent._is_helper or (not has_data and bool(call._parent.inputs))
         if self._journal.options.stop:
-            tensors = nested.leaves(frame.arguments, self._adapter.tensor_type)
             call._arguments = {path: self._adapter.snapshot(tensor) for path, tensor in tensors.items()}
         frame.taint = self._origins.entering(call, caller.taint if caller else None)
+
+    def _classify(self, call: WatchedCall) -> None:
+        # A tensor that is measured twice without a change gives the same object.
+        given = set(map(id, call.inputs.values()))
+        if call._is_helper or (call._parent and all(id(one) in given for one in call.outputs.values())):
+            call._is_layer = False
+        elif call._parent is not None:
+            call._parent._is_layer = False
+        if any(one.norm or one.nonfinite for one in list(call.outputs.values())[:1]):
+            self._journal.fired.add(call.name)
 
     def _original(self, name: str, inputs: dict[str, Statistics]) -> WatchedCall | None:
         """The call that a checkpoint is repeating. Backward meets equal calls from the last to the first."""
@@ -287,7 +319,12 @@ class Tracker:
         ]
         flow.attach(roots, frame.since or 0, inputs)
         first_in, first_out = next(iter(call.inputs), ""), next(iter(call.outputs), "")
-        has_both = first_in in inputs and first_out in outputs
+        # An argument that the result does not use, such as one that gives only a shape, is not blocked.
+        if not flow.leads_to(first_in):
+            first_in = next(filter(flow.leads_to, inputs), first_in)
+        # A result that is only handed on, in a container that we do not rebuild, has no node to follow.
+        is_own = first_out in outputs and adapter.serial_of(outputs[first_out].node) >= (frame.since or 0)
+        has_both = first_in in inputs and is_own
         if has_both and call.inputs[first_in].shape == call.outputs[first_out].shape:
             flow.compared = first_in, first_out
         call._cuts = bool(inputs and tensors and not outputs)

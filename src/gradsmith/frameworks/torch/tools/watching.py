@@ -1,7 +1,7 @@
 """The hooks that `gs.watch` sets in torch, and its view of the autograd graph."""
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NoReturn, final
 
 import torch
@@ -100,6 +100,16 @@ class Watcher(models.Interceptor, adapters.Watcher):
             if hasattr(source, "variable"):
                 return id(source.variable)
         return serial, slot
+
+    def is_muting(self, node: Any) -> bool:
+        # No hook packs a Python number, so reading one unpacks nothing.
+        saved = getattr(node, "_raw_saved_other", None) if type(node).__name__ == "MulBackward0" else None
+        if saved is None or saved.unpack_hook is not None or node.next_functions[1][0] is not None:
+            return False
+        with suppress(RuntimeError):  # It has been freed, or modified.
+            other = node._saved_other
+            return other is not None and not getattr(other, "ndim", 0) and bool(other == 0)
+        return False
 
     def edge_of(self, tensor: Tensor) -> Edge | None:
         if not tensor.requires_grad:
