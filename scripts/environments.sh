@@ -61,6 +61,7 @@ foreign_wheels() {
 
 # What runs under an emulator: the kernels' own tests, and the number formats and the catalogue in torch.
 emulated_tests=(
+  --ignore=tests/kernels/cpu/test_maths_constants.py
   tests/kernels/cpu tests/frameworks/torch/test_{kernels,private,targets,threads}.py
   tests/conformance/test_{catalogue,formats}.py
 )

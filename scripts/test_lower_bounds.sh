@@ -26,7 +26,7 @@ environment() {
 # An old release may use what its own dependencies have since deprecated.
 options=(-q -W ignore::DeprecationWarning)
 
-environment core "$(python_of 3.10)" $(oldest dependencies torch plot)
+environment core "$(python_of 3.10)" $(oldest dependencies torch plot) tensorboard
 "$bin/gradsmith" --help > /dev/null
 "$bin/pytest" "${options[@]}" --frameworks numpy,torch tests/{compiler,language,ops,kernels/cpu,frameworks/numpy} \
   tests/conformance/test_{calls,catalogue,formats}.py tests/frameworks/torch/test_{kernels,targets}.py \

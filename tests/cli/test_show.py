@@ -40,11 +40,11 @@ def test_it_prints_in_any_encoding(show, monkeypatch, encoding, name):
 
 
 def test_a_users_op_with_a_plot(show, tmp_path):
-    (tmp_path / "mine.py").write_text(
+    (tmp_path / "roots.py").write_text(
         "import gradsmith as gs\n@gs.op\n"
         'def root(x, *, k):\n    "[red]stays[/red]"\n    return k * gs.sqrt(x)\n'
     )
-    code, text = show("mine.py:root", "--plot", "root.png")
+    code, text = show("roots.py:root", "--plot", "root.png")
     assert code == 0
     assert "root(x, k=1)" in text
     assert "[red]stays[/red]" in text
