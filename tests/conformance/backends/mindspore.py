@@ -113,9 +113,12 @@ class MindSpore(Backend):
         for tensor, array in zip((*given, upstream), (*arrays, dy), strict=True):
             if is_float(array):
                 assert_same(self.array(tensor), array)
-        found = dict(zip(map(id, arrays), gradients, strict=True))
+        found = dict(
+            zip((at for at, x in enumerate(inputs) if isinstance(x, np.ndarray)), gradients, strict=True)
+        )
         return Outcome(
-            self.array(y), tuple(self.array(found[id(x)]) if is_float(x) else None for x in inputs)
+            self.array(y),
+            tuple(self.array(found[at]) if is_float(x) else None for at, x in enumerate(inputs)),
         )
 
     def second_derivative(self, op, x, *others):
