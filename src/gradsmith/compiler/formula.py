@@ -1,6 +1,6 @@
 """A traced op: its values as a graph, and its rule."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -105,14 +105,15 @@ class Formula:
         """The op's results where its leaves are `operands`."""
         values = substitute(self.values, dict(zip(self.leaves, operands, strict=True)))
         if self.trace_rule is None:
-            return tuple(self.spread(value, operands) for value in values)
+            pairs = zip(values, self.values, strict=True)
+            return tuple(self.spread(value, operands, own.leaves) for value, own in pairs)
         call = Node("call", (*values, *operands), self)
         return (call,) if len(values) == 1 else tuple(Node("result", (call,), i) for i in range(len(values)))
 
-    def spread(self, value: Node, operands: Sequence[Node]) -> Node:
-        """`value` in the shape of all the inputs."""
-        for operand in operands[: len(self.inputs)]:
-            if self.reduces or not operand.leaves <= value.leaves:
+    def spread(self, value: Node, operands: Sequence[Node], read: Collection[Node] = ()) -> Node:
+        """`value` in the shape of all the inputs. Unless it reduces, it has that of those it has `read`."""
+        for node, operand in zip(self.inputs, operands, strict=False):
+            if operand.leaves and (self.reduces or node not in read):
                 value = Node("spread", (value, operand))
         return value
 

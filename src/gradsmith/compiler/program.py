@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from gradsmith.compiler import reductions
 from gradsmith.compiler.differentiate import nonlinear_rule
+from gradsmith.compiler.extents import Extent, joined
 from gradsmith.compiler.formula import Formula, complete
 from gradsmith.compiler.graph import Graph, Scan, leaf
-from gradsmith.compiler.reductions import Extent
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Program:
 
     def with_extents(self, extents: Sequence[Extent]) -> "Program":
         """With its reductions fitted to operands of these extents."""
-        key = tuple(self.with_noise(extents, reductions.joined))
+        key = tuple(self.with_noise(extents, joined))
         return self._fitted.get(key) or self._fitted.setdefault(
             key, replace(self, graph=reductions.fitted(self.graph, key))
         )

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gradsmith.compiler.differentiate import differentiate
+from gradsmith.compiler.extents import Extent
 from gradsmith.compiler.graph import Scan
 from gradsmith.compiler.program import Program
-from gradsmith.compiler.reductions import Extent
 from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.value import as_float

@@ -15,6 +15,7 @@ from gradsmith.compiler.source import load_module
 from gradsmith.kernels.gpu.text import OPTIONS
 from tests.kernels.gpu.ahead_of_time import empty_cache
 from tests.kernels.gpu.interpreter import interpret
+from tests.tools.emit.results import ruled, with_decayed, with_nested_pairs
 
 
 @gs.op
@@ -59,6 +60,19 @@ class TestEmitted:
             with gs.config(kernels=False):
                 y = function(*inputs, **options)
                 results.append((y, *torch.autograd.grad(y, inputs, dy)))
+        torch.testing.assert_close(*results)
+
+    @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+    @pytest.mark.parametrize(
+        "op", [ruled, with_decayed, with_nested_pairs, gs.op(lambda x, w: (x, x * w), widen=True)]
+    )
+    def test_several_results(self, op, used):
+        inputs, results = [self.normal((3, 70), torch.float16), self.normal((70,)).relu()], []
+        for function in (getattr(emitted(op), op.__name__.replace("<lambda>", "lambda1")), op):
+            with gs.config(kernels=False):
+                ys = function(*inputs)
+                loss = sum(ys[index].sum() * (index + 1) for index in used)
+                results.append((*ys, *torch.autograd.grad(loss, inputs, materialize_grads=True)))
         torch.testing.assert_close(*results)
 
     def test_its_layer_saves_one_bit_an_element(self):

@@ -47,7 +47,7 @@ class Emitting:
         return getattr(self.backend, name)
 
     def function(self, op):
-        function = getattr(emitted(op, self.target), op.__name__)
+        function = getattr(emitted(op, self.target), op.__name__.replace("<lambda>", "lambda1"))
         if self.target == "jax" and "key" not in inspect.signature(function).parameters:
             return lambda *inputs, key=None, **options: function(*inputs, **options)
         return function

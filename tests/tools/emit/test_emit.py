@@ -131,6 +131,27 @@ def test_a_fixed_option_takes_effect_or_raises(target):
             function(x, **refused)
 
 
+@gs.scan(axis=1)
+def neuron(x, decay=0.5, v=gs.State(0.25), *, reset: Literal["zero", "none"] = "zero"):
+    h = decay * v + x
+    spike = gs.ops.spike_atan(h - 1)
+    return spike, h * (1 - spike) if reset == "zero" else h
+
+
+@gs.scan
+def total(x, h=gs.State(1.0)):
+    return h + x, h + x
+
+
+@total.grad
+def _(dy, x, h):
+    return 3 * dy[0] + dy[1], dy[0] + dy[1] / 2
+
+
+def stepped(x, v=gs.State(0.0), *, n: int):
+    return x, v + n
+
+
 def many(x, *, a=True, b=True, c=True, d=True, e=True, f=True, g=True):
     return x
 
@@ -144,6 +165,16 @@ def many(x, *, a=True, b=True, c=True, d=True, e=True, f=True, g=True):
             r"`bits`, which is fixed.*\n.*`def my_qrelu\(x\): return qrelu\(x, bits=...\)`",
         ),
         (named("f", lambda x, *, n: sum(x for _ in range(n))), "jax", "with a float as `n`"),
+        (
+            gs.scan(stepped),
+            "gradsmith",
+            r"`@gs.scan` on `def my_stepped\(x, v=gs.State\(0.0\)\).*stepped.step\(",
+        ),
+        *(
+            (neuron, target, "scan `neuron` cannot be.*\nEmit `neuron.step`")
+            for target in (*FRAMEWORKS, "triton")
+        ),
+        (named("f", lambda x: (gs.ops.clip_grad(x, limit=1.0),) * 7), "torch", "more than 6 results"),
         (gs.op(many), "torch", "more than 64 combinations"),
         (named("f", lambda x, y=np.ones(2): x), "torch", "the default of `y` is a `ndarray`"),  # noqa: B008
         (named("f", lambda self: self), "torch", "uses the name `self`"),
@@ -159,6 +190,16 @@ def test_refusals_name_the_cause(op, target, message):
         gs.emit(op, target)
 
 
+def test_a_loop_over_an_emitted_step_is_the_scan():
+    x = torch.randn(3, 9, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    step, v, spikes = emitted(neuron.step, "torch").neuron, 0.25, []
+    for column in x.unbind(1):
+        spike, v = step(column, v=v)
+        spikes.append(spike)
+    found = [(y, *torch.autograd.grad(y.sum(), x)) for y in (torch.stack(spikes, 1), neuron(x))]
+    torch.testing.assert_close(*found)
+
+
 class TestDefinition:
     def test_it_is_short(self):
         lines = gs.emit(gs.ops.lower_bound, "gradsmith").splitlines()
@@ -170,10 +211,20 @@ class TestDefinition:
         assert len(lines) < 18
 
     def test_emitting_it_again_changes_nothing(self):
-        for op in (gs.ops.rrelu, gs.ops.gaussian_likelihood, gs.ops.sign_ste, options):
+        for op in (gs.ops.rrelu, gs.ops.gaussian_likelihood, gs.ops.sign_ste, options, neuron, total):
             assert gs.emit(getattr(emitted(op, "gradsmith"), op.__name__), "gradsmith") == gs.emit(
                 op, "gradsmith"
             )
+
+    @pytest.mark.parametrize(
+        ("scan", "options"), [(neuron, {}), (neuron, {"reset": "none"}), (total, {"axis": -1})]
+    )
+    def test_a_scan_keeps_its_axis_its_states_and_its_rule(self, scan, options):
+        x, results = np.random.default_rng(0).normal(0.5, 1, (3, 9)), []
+        for one in (scan, getattr(emitted(scan, "gradsmith"), scan.__name__)):
+            results.append([*one(x, return_state=True, **options), one.vjp(x, x, **options)[0]])
+        for expected, actual in zip(*results, strict=True):
+            assert_same(actual, expected)
 
     def test_a_rule_that_calls_its_op_keeps_its_second_derivative(self):
         @gs.op

@@ -10,8 +10,17 @@ import tensorflow as tf
 import torch
 
 import gradsmith as gs
-from tests.conformance.backend import Backend, Outcome, assert_close, assert_equal, f32, is_float
+from tests.conformance.backend import (
+    Backend,
+    Outcome,
+    assert_close,
+    assert_equal,
+    assert_no_gradient,
+    f32,
+    is_float,
+)
 from tests.conformance.backends.mindspore import MindSpore, graph_mode
+from tests.tools.emit import results
 from tests.tools.emit.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted, jitter, shifted
 
 
@@ -66,8 +75,17 @@ def _away_from_the_checkout(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-class TestMeaning(InEveryMode, InOneMode):
+class TestMeaning(InEveryMode, InOneMode, results.WithSeveralResults):
     pass
+
+
+@pytest.mark.parametrize("one", [MAIN[0], MAIN[2], MAIN[4]], ids=lambda one: one.target)
+def test_a_rule_that_is_not_linear_does_not_run_for_an_unused_result(one):
+    inputs = results.with_decayed, f32([1, 2]), f32([3, 4])
+    _, (dx, dw) = results.run(one, results.first_of, *inputs)
+    assert_equal(dx, [2, 4])
+    assert_no_gradient(dw)
+    assert_equal(results.run(one, results.mixed, *inputs).gradients[1], [5, 6])
 
 
 @pytest.mark.parametrize("one", [*MAIN[1:4], *COMPILED], ids=lambda one: one.name)

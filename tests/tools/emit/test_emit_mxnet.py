@@ -8,6 +8,7 @@ import gradsmith as gs
 from tests.conformance.backend import assert_close, assert_equal
 from tests.conformance.backends.mxnet import Calling, MXNet
 from tests.tools.emit.emitted import FEW_RECORDS, Emitting, InEveryMode, InOneMode, emitted
+from tests.tools.emit.results import WithSeveralResults
 
 MODES = [Emitting(MXNet("portable", hybridized), "mxnet", 16, FEW_RECORDS) for hybridized in (False, True)]
 
@@ -22,7 +23,7 @@ def main():
     return MODES[1]
 
 
-class TestMeaning(InEveryMode, InOneMode):
+class TestMeaning(InEveryMode, InOneMode, WithSeveralResults):
     pass
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gradsmith.adapters.emitting.library import excerpt, globals_in, names_in, renamed
 from gradsmith.adapters.emitting.options import NUMBER, Variant, variants
+from gradsmith.compiler import extents
 from gradsmith.compiler.program import Program
 from gradsmith.compiler.source import Names
 from gradsmith.errors import GradsmithError
@@ -49,14 +50,17 @@ class Draft:
     """
 
     def __init__(self, definition: Definition, helpers: Sequence[str]):
-        self.definition = definition
-        self.signature = definition.signature
+        # The module of a scan holds its step.
+        self.scan = None if definition.step is definition else definition
+        self.definition = definition.step
+        self.signature = definition.step.signature
         self.variants = variants(definition)
         self.has_noise = any(variant.program.noise for variant in self.variants)
+        self.reduces = any(variant.program.reduces for variant in self.variants)
         is_usable = definition.name.isidentifier() and not keyword.iskeyword(definition.name)
         self.name = definition.name if is_usable else Names().fresh(definition.name)
-        self._helpers = helpers
-        self._globals = {name for module in helpers for name in names_in(module)}
+        self._helpers = (*helpers, extents.__name__) if self.reduces else helpers
+        self._globals = {name for module in self._helpers for name in names_in(module)}
         self._taken = {self.name, *self.signature.defaults}
         self._exported = [self.name]
         self.definitions: dict[str, str] = {}
@@ -181,6 +185,13 @@ class Draft:
         private = self.private(f"layer_{name.strip('_')}")
         return [f"def {private}({rest}", *method[1:]], f"{name} = {private}"
 
+    def refuse_reductions(self, target: str, instead: str) -> None:
+        if self.reduces:
+            raise GradsmithError(
+                f"`{self.name}` cannot be emitted for {target}: it has a reduction.\n"
+                f"{instead}, or take the statistic outside the op and pass it as an input."
+            )
+
     def refuse_parameters(self, needed: Collection[str]) -> None:
         self.refuse_name(needed, *self.signature.defaults)
 
@@ -229,6 +240,8 @@ class Draft:
         declared, equals = (name, "=") if annotation is None else (f"{name}: {annotation}", " = ")
         if default is REQUIRED:
             return declared
+        if self.scan and name in self.signature.states:
+            return f"{name}=gs.State({literal(default)})"
         if isinstance(default, numbers.Real | str | None) or getattr(default, "shape", None) == ():
             return f"{declared}{equals}{literal(default)}"
         raise GradsmithError(

@@ -39,14 +39,12 @@ class Variant(NamedTuple):
 
 
 def variants(definition: Definition) -> list[Variant]:
-    """The defaults come first. A combination that the op itself refuses is left out."""
-    if definition.step is not definition:
-        raise GradsmithError(
-            f"The scan `{definition.name}` cannot be emitted.\nEmit `{definition.name}.step`, and loop over "
-            f"it."
-        )
+    """The defaults come first. A combination that the op itself refuses is left out.
+
+    Those of a scan are its step's.
+    """
     parameters = read_signature(definition.function).parameters
-    choices = {name: _choices(definition, parameters[name]) for name in definition.signature.options}
+    choices = {name: _choices(definition, parameters[name]) for name in definition.step.signature.options}
     if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
         raise _needs_wrapping(
             definition,
@@ -63,13 +61,7 @@ def variants(definition: Definition) -> list[Variant]:
 
 def _variant(definition: Definition, options: dict[str, Any]) -> Variant:
     fixed = tuple(None if value is NUMBER else (type(value), value) for value in options.values())
-    program = definition.program(fixed)
-    if program.is_tuple or program.reduces or program.widens:
-        raise GradsmithError(
-            f"`{definition.name}` cannot be emitted: it has several results, a reduction or "
-            f"`widen=True`.\nKeep its own definition."
-        )
-    return Variant(options, definition.formula(fixed), program)
+    return Variant(options, definition.step.formula(fixed), definition.step.program(fixed))
 
 
 def _first_variant(definition: Definition, options: dict[str, Any]) -> Variant:
@@ -115,8 +107,14 @@ def _literals(annotation: str) -> Iterator[Any]:
 
 
 def _needs_wrapping(definition: Definition, cause: str, option: str) -> GradsmithError:
-    name, inputs = definition.name, ", ".join(definition.signature.inputs)
+    name, signature = definition.name, definition.signature
+    inputs = declared = ", ".join(signature.inputs)
+    kind, called = "op", name
+    if definition.step is not definition:
+        states = {one: f"{one}=gs.State({signature.defaults[one]})" for one in signature.states}
+        kind, called = "scan", f"{name}.step"
+        declared = ", ".join(states.get(one, one) for one in signature.inputs)
     return GradsmithError(
-        f"`{name}` cannot be emitted: it {cause}.\nEmit an op that sets it: put `@gs.op` on "
-        f"`def my_{name}({inputs}): return {name}({inputs}, {option}=...)`."
+        f"`{name}` cannot be emitted: it {cause}.\nEmit an op that sets it: put `@gs.{kind}` on "
+        f"`def my_{name}({declared}): return {called}({inputs}, {option}=...)`."
     )

@@ -54,6 +54,8 @@ def _function(graph: Graph) -> Callable[..., tuple[Array, ...]]:
 
 def reduced(kind: str, value: Array, axes: tuple[int, ...], group: int | None, frame: Sequence[Any]) -> Array:
     """The sum or the amax of each run of `value`, in a graph whose inputs have the shapes `frame`."""
+    if not axes:
+        return value
     shape = jnp.broadcast_shapes(*frame)
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape, -len(shape)))
     value = spread(value, jnp.zeros(along, value.dtype))

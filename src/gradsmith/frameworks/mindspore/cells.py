@@ -4,7 +4,7 @@ The source suits every mode, dtype, device and size. It needs only the names in 
 MindSpore and from `operators`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from gradsmith.compiler import source
@@ -53,12 +53,16 @@ def shape_of(tensors: Sequence[str]) -> str:
     return reduce("spread({}, {})".format, tensors, "number('0', ms.float32)") + ".shape"
 
 
-def function_source(name: str, graph: Graph, usage: Usage) -> str:
-    """`name(dtype, result, *inputs)` computes in `dtype`, and returns a tuple of new tensors in `result`.
+def shapes_of(tensors: Iterable[str]) -> str:
+    return ", ".join(f"{tensor}.shape" for tensor in tensors)
+
+
+def function_source(name: str, graph: Graph, usage: Usage, extra: Sequence[str] = ()) -> str:
+    """`name(dtype, result, *inputs, *extra)` computes in `dtype`, and returns new tensors in `result`.
 
     Each has the shape of all the inputs. `usage` may be empty: what it knows of shapes only saves work.
     """
-    names = source.Names({*RESERVED, name})
+    names = source.Names({*RESERVED, name, *extra})
     parameters = {node: names.fresh(node.attr) for node in graph.inputs}
     outputs = lower(graph, DIALECT.templates).outputs
     order = walk(outputs)
@@ -78,7 +82,7 @@ def function_source(name: str, graph: Graph, usage: Usage) -> str:
             results[index] = f"spread({results[index]}, {parameters[other]})"
     casts = [f"{name} = ops.cast({name}, dtype)" for node, name in parameters.items() if node in order]
     returned = as_tuple([f"rounded({result}, result)" for result in results])
-    header = f"def {name}(dtype, result, {', '.join(parameters.values())})"
+    header = f"def {name}(dtype, result, {', '.join([*parameters.values(), *extra])})"
     return define(header, [*casts, *statements, f"return {returned}"])
 
 
@@ -95,7 +99,8 @@ def cell_source(
     """A stateless Cell that returns the graph's outputs, and then `bits`, as a tuple.
 
     `forward` and each of `stages` is a call that returns a tuple, with `{}` for the inputs of its graph.
-    `reserved` lists the global names that those calls use.
+    In a stage's, `{shapes}` stands for those of the op's operands. `reserved` lists the global names
+    that those calls use.
     """
     names = source.Names({*RESERVED, *reserved, name})
     named = {node: names.fresh(node.attr) for node in (*graph.inputs, *backward.dys, *bits)}
@@ -107,7 +112,8 @@ def cell_source(
     def print_stage(stage: Stage, inputs: list[str]) -> source.Listing:
         shapes = [shape_of([named[graph.inputs[position]] for position in like]) for _, like in stage.sums]
         sums = [f"sum_to(parts[{index}], {shape})" for index, shape in enumerate(shapes)]
-        return source.Listing([f"parts = {calls[stage].format(', '.join(inputs))}"], sums)
+        call = calls[stage].format(", ".join(inputs), shapes=shapes_of(named[node] for node in graph.inputs))
+        return source.Listing([f"parts = {call}"], sums)
 
     statements, found = list_stages(backward, named, names, print_stage)
     body += statements

@@ -98,7 +98,7 @@ def spread(x: Tensor, like: Tensor) -> Tensor:
 def reduced(kind: str, x: Tensor, axes: Sizes, group: Any, frame: tuple[Sizes, ...]) -> Tensor:
     """The sum or the amax of each run of `x`, in a graph whose inputs have the shapes `frame`."""
     whole = _along(x.shape, axes, frame)
-    return _reducer(group, whole)(kind, ops.broadcast_to(x, whole), axes, group)
+    return _reducer(axes, group, whole)(kind, ops.broadcast_to(x, whole), axes, group)
 
 
 @ms.constexpr(check=False)  # type: ignore[untyped-decorator]
@@ -108,12 +108,13 @@ def _along(shape: Sizes, axes: Sizes, frame: tuple[Sizes, ...]) -> Sizes:
             "A reduction needs sizes that are fixed.\nCompile the graph for each size, or use PyNative."
         )
     whole = np.broadcast_shapes(*frame)
-    return np.broadcast_shapes(shape, tuple(whole[axis] if axis in axes else 1 for axis in range(axes[0], 0)))
+    along = (whole[axis] if axis in axes else 1 for axis in range(min(axes, default=0), 0))
+    return np.broadcast_shapes(shape, tuple(along))
 
 
 @ms.constexpr(check=False)  # type: ignore[untyped-decorator]
-def _reducer(group: Any, shape: Sizes) -> Callable[..., Tensor]:
-    return _over_nothing if 0 in shape else _over_axes if group is None else _over_groups
+def _reducer(axes: Sizes, group: Any, shape: Sizes) -> Callable[..., Tensor]:
+    return _over_nothing if 0 in shape or not axes else _over_axes if group is None else _over_groups
 
 
 @ms.constexpr  # type: ignore[untyped-decorator]

@@ -105,6 +105,8 @@ def reduced(
     kind: str, value: Tensor, axes: tuple[int, ...], group: int | None, frame: Sequence[Tensor]
 ) -> Tensor:
     """The sum or the amax of each run of `value`, in a graph whose inputs are `frame`."""
+    if not axes:
+        return value
     rank = max(one.shape.rank for one in frame)
     along: list[Any] = [1] * rank
     for axis in axes:

@@ -29,6 +29,8 @@ def reduced(
     kind: str, value: Tensor, axes: tuple[int, ...], group: int | None, frame: Sequence[Any]
 ) -> Tensor:
     """The sum or the amax of each run of `value`, in a graph whose inputs have the shapes `frame`."""
+    if not axes:
+        return value
     lengths = {
         axis: next(one[axis] for one in frame if len(one) >= -axis and one[axis] != 1) for axis in axes
     }

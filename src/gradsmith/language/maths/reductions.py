@@ -6,8 +6,8 @@ of n along one axis is reduced, and its result is repeated over the run. The las
 
 import numbers
 
+from gradsmith.compiler.extents import ALL_BUT_FIRST
 from gradsmith.compiler.graph import Node, Runs
-from gradsmith.compiler.reductions import ALL_BUT_FIRST
 from gradsmith.language.maths import Real
 from gradsmith.language.scope import Misuse, current
 from gradsmith.language.value import TracedValue, float_node

@@ -9,7 +9,7 @@ from gradsmith.adapters.emitting import EMITTERS, Emitter
 from gradsmith.adapters.emitting.draft import Draft
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import Op, definition_of
-from gradsmith.tools.emit import definition as _definition  # noqa: F401
+from gradsmith.tools.emit.definition import DefinitionEmitter
 
 # Importing an emitter's file adds it to EMITTERS.
 for _file in Path(frameworks.__file__).parent.glob("*/tools/*emitting.py"):
@@ -24,6 +24,11 @@ def emit(op: Op[...], target: str) -> str:
     "gradsmith" gives the op's definition.
     """
     definition, emitter = definition_of(op, "`gs.emit`"), emitter_for(target)
+    if definition.step is not definition and not isinstance(emitter, DefinitionEmitter):
+        raise GradsmithError(
+            f'The scan `{definition.name}` cannot be emitted for "{target}", which has no loop over time.\n'
+            f'Emit `{definition.name}.step` and loop over that, or choose the target "gradsmith".'
+        )
     return emitter.write(Draft(definition, emitter.helpers))
 
 

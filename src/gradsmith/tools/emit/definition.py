@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from gradsmith.adapters.emitting import emitter
 from gradsmith.adapters.emitting.draft import Draft, block, literal
 from gradsmith.adapters.emitting.options import NUMBER, Variant
-from gradsmith.compiler.formula import Formula
+from gradsmith.compiler.extents import ALL_BUT_FIRST
+from gradsmith.compiler.formula import Formula, operands_of
 from gradsmith.compiler.graph import Node, walk
+from gradsmith.compiler.primitives import REDUCTIONS
 from gradsmith.compiler.simplify import simplify
 from gradsmith.compiler.source import Names
 from gradsmith.errors import GradsmithError
+from gradsmith.language.maths.reductions import mean_by_first_axis
+from gradsmith.language.scans import AXIS
 from gradsmith.runtime.explain import LANGUAGE
 
 _TEMPLATES = {
@@ -57,12 +61,13 @@ class _DefinitionWriter:
         self._nested: dict[Formula, str] = {}
         self._pending: list[Formula] = []
         self._dy = Names({*draft.signature.defaults, draft.name}).fresh("dy")
+        self._imports: set[str] = set()
         self._rule_name = draft.private("rule") if draft.name == "_" else "_"
 
     def text(self) -> str:
         draft, signature = self._draft, self._draft.signature
         annotations = {name: self._annotation(name) for name in signature.options}
-        parts = [draft.function_of(self._value, decorator="gs.op", annotations=annotations)]
+        parts = [draft.function_of(self._value, decorator=self._decorator(), annotations=annotations)]
         if draft.definition.rule is not None:
             rule = draft.by_variant(self._rule)
             parts.append(self._rule_of(draft.name, signature.inputs, signature.options, rule))
@@ -73,7 +78,15 @@ class _DefinitionWriter:
         if any(ast.unparse(call.func) == "abs" for call in calls):
             draft.refuse_parameters({"abs"})
         imports = "from typing import Literal\n\n" * any("Literal" in text for text in annotations.values())
-        return f"{imports}import gradsmith as gs\n\n\n{body}\n"
+        imports += "\n".join(["import gradsmith as gs", *self._imports])
+        return f"{imports}\n\n\n{body}\n"
+
+    def _decorator(self) -> str:
+        draft = self._draft
+        if draft.scan is None:
+            return "gs.op(widen=True)" if draft.definition.widens else "gs.op"
+        axis = draft.scan.signature.defaults[AXIS]
+        return f"gs.scan(axis={axis})" if axis else "gs.scan"
 
     def _annotation(self, option: str) -> str:
         """It keeps an int a run-time scalar, and lets the definition be emitted with the same options."""
@@ -88,13 +101,17 @@ class _DefinitionWriter:
     def _value(self, variant: Variant) -> list[str]:
         formula = variant.formula
         draws = [draw.leaf for draw in formula.noise]
-        return self._body(formula.values, _parameter_names(formula), formula, draws)
+        return self._body(formula.values, _parameter_names(formula), formula, draws, formula.is_tuple)
 
     def _rule(self, variant: Variant) -> list[str]:
         formula, rule = variant.formula, variant.formula.rule
-        known = {**_parameter_names(formula), rule.dys[0]: self._dy}
+        known = _parameter_names(formula)
         # A rule's first draws are those of its op.
-        return self._body(rule.gradients, known, formula, rule.operands[len(known) - 1 :])
+        draws = rule.operands[len(known) :]
+        return self._body(rule.gradients, {**known, **self._dys(formula, formula.is_tuple)}, formula, draws)
+
+    def _dys(self, formula: Formula, is_tuple: bool) -> dict[Node, str]:
+        return {dy: f"{self._dy}[{i}]" if is_tuple else self._dy for i, dy in enumerate(formula.rule.dys)}
 
     def _nested_names(self, formula: Formula) -> dict[Node, str]:
         """The names of a nested op's parameters, on which its definition and its calls must agree."""
@@ -110,7 +127,7 @@ class _DefinitionWriter:
         keywords = ["*", *(f"{option}: float" for option in options)] if options else []
         value = self._body(formula.values, known, formula, [])
         results, draws = [*rule.gradients, *[None] * len(noise)], rule.operands[len(known) :]
-        gradients = self._body(results, {**known, rule.dys[0]: self._dy}, formula, draws)
+        gradients = self._body(results, {**known, **self._dys(formula, len(rule.dys) > 1)}, formula, draws)
         op = "\n".join(block(f"def {name}({', '.join([*inputs, *keywords])})", value, "gs.op"))
         return f"{op}\n\n\n{self._rule_of(name, inputs, options, gradients)}"
 
@@ -119,7 +136,12 @@ class _DefinitionWriter:
         return "\n".join(block(f"def {self._rule_name}({', '.join(parameters)})", body, f"{name}.grad"))
 
     def _body(
-        self, results: Sequence[Node | None], known: dict[Node, str], formula: Formula, draws: Sequence[Node]
+        self,
+        results: Sequence[Node | None],
+        known: dict[Node, str],
+        formula: Formula,
+        draws: Sequence[Node],
+        is_tuple: bool = False,
     ) -> list[str]:
         """Nothing is lowered: each call of a rule, and each stopped gradient, must stay as it is."""
         known = dict(known)
@@ -140,7 +162,8 @@ class _DefinitionWriter:
                 if uses[node] > 1 or (len(text) > _WIDTH and node not in roots):
                     known[node] = names.fresh("mask" if node.is_condition else "t")
                     lines.append(f"{known[node]} = {text}")
-        return [*lines, f"return {', '.join('None' if node is None else known[node] for node in results)}"]
+        returned = ", ".join("None" if node is None else known[node] for node in results)
+        return [*lines, f"return ({returned},)" if is_tuple and len(results) == 1 else f"return {returned}"]
 
     def _draw(self, node: Node, formula: Formula, known: dict[Node, str]) -> str:
         like = next((draw.like for draw in formula.noise if draw.leaf is node), None)
@@ -157,6 +180,10 @@ class _DefinitionWriter:
         given = [f"({known[arg]})" for arg in _arguments(node)]
         if node.op == "call":
             return self._call(node.attr, given)
+        if node.op == "result":
+            return f"{given[0]}[{node.attr}]"
+        if node.op in REDUCTIONS:
+            return self._reduction(node, given)
         if node.op == "nearest":
             return f"gs.nearest({given[0]}, [{', '.join(given[1:])}])"
         if node.op in _WRITTEN_OUT:
@@ -167,6 +194,26 @@ class _DefinitionWriter:
             # Python would work it out itself, in float64, and raise on a division by zero.
             given[0] = f"gs.stop_gradient{given[0]}"
         return re.sub(r"\b[abc]\b", lambda found: given["abc".index(found[0])], template)
+
+    def _reduction(self, node: Node, given: list[str]) -> str:
+        axes, group = node.attr
+        if axes == ALL_BUT_FIRST:
+            if node.op != "mean":
+                raise GradsmithError(
+                    f"`{self._draft.name}` cannot be written out: it calls the `vjp` of a mean over "
+                    f"{axes} axes.\nKeep its own definition, or emit it for a framework."
+                )
+            name = mean_by_first_axis.__name__
+            self._draft.refuse_parameters({name})
+            self._imports.add(f"from {mean_by_first_axis.__module__} import {name}")
+            return f"{name}({given[0]})"
+        runs = f"{axes[0] if axes and len(axes) == 1 else axes}" + (f", group={group}" if group else "")
+        if len(given) == 1:
+            return f"gs.{node.op}({given[0]}, {runs})"
+        # Only a `vjp` reduces one value over the runs of another. An `amax` of that kind is of 0s and 1s.
+        name = self._draft.define_function("sum", ["x"], [f"return gs.sum(x, {runs})"], "gs.op")
+        total = f"{name}.vjp({', '.join(given)})[0]"
+        return total if node.op == "sum" else f"gs.minimum({total}, 1.0)"
 
     def _call(self, formula: Formula, given: list[str]) -> str:
         if formula not in self._nested:
@@ -189,8 +236,10 @@ def _parameter_names(formula: Formula) -> dict[Node, str]:
 
 
 def _arguments(node: Node) -> Sequence[Node]:
-    """A call's first argument is its value, which the nested op's own definition holds."""
-    return node.args[1:] if node.op == "call" else node.args
+    """Without a call's values, which the nested op's own definition holds, or a reduction's repeated one."""
+    if node.op in REDUCTIONS:
+        return list(dict.fromkeys(node.args))
+    return operands_of(node) if node.op == "call" else node.args
 
 
 def _folded(node: Node) -> Node | None:

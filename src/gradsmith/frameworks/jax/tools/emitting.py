@@ -15,5 +15,5 @@ class JaxEmitter:
 
     def write(self, draft: Draft) -> str:
         extra = ["key"] if draft.has_noise else []
-        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT), extra=extra)
+        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT, "{}.shape"), extra=extra)
         return draft.text("for JAX", [draft.function(runner, extra=extra)])

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from gradsmith.frameworks.jax.portable import (
     _divisor,
@@ -64,7 +65,7 @@ def draw(operands: Operands, likes: Sequence[Sequence[int]], key: Any) -> None:
 
 
 def run(
-    operands: Operands, forward: Callable[..., Array], backward: Callable[..., Any], saved: Sequence[int]
+    operands: Operands, forward: Callable[..., Any], backward: Callable[..., Any], saved: Sequence[int]
 ) -> Any:
     """`forward` of the operands, with `backward` as its gradient, which reads the operands at `saved`."""
     return _with_rule(forward, backward, saved, operands.compute, operands.result)(*operands.values)
@@ -73,19 +74,30 @@ def run(
 @cache
 def _with_rule(forward: Any, backward: Any, saved: Sequence[int], compute: str, result: str) -> Any:
     @jax.custom_vjp
-    def function(*arrays: Array) -> Array:
+    def function(*arrays: Array) -> list[Array]:
         wide = [_widened(array, compute) for array in arrays]
-        return rounded(spread(_evaluate(forward, compute, *wide), broadcast(wide, compute)), result)
+        like = broadcast(wide, compute)
+        return [rounded(spread(y, like), result) for y in _evaluate(forward, compute, *wide)]
 
-    def gradients(arrays: Sequence[Array], dy: Array) -> tuple[Array | None, ...]:
+    def gradients(arrays: Sequence[Array], dys: Sequence[Array | None]) -> tuple[Array | None, ...]:
         wide = [_widened(array, compute) for array in arrays]
-        found = _evaluate(backward, compute, wide, _widened(dy, compute), *(wide[i] for i in saved))
+        given = [*(None if dy is None else _widened(dy, compute) for dy in dys), *(wide[i] for i in saved)]
+        found = _evaluate(backward, compute, wide, *given) if any(dy is not None for dy in dys) else []
         found += [None] * (len(arrays) - len(found))
         pairs = zip(found, arrays, strict=True)
         return tuple(None if dx is None else rounded(dx, x.dtype.name) for dx, x in pairs)
 
-    refusal = NotImplementedError("This op has first-order gradients only.")
-    function.defvjp(lambda *arrays: (function(*arrays), arrays), _without_derivative(gradients, refusal))
+    def saving(*primals: Any) -> Any:
+        arrays = [primal.value for primal in primals]
+        return function(*arrays), arrays
+
+    def pullback(arrays: Sequence[Array], dys: Sequence[Any]) -> Any:
+        return first_order(arrays, [None if isinstance(dy, SymbolicZero) else dy for dy in dys])
+
+    first_order = _without_derivative(
+        gradients, NotImplementedError("This op has first-order gradients only.")
+    )
+    function.defvjp(saving, pullback, symbolic_zeros=True)
     return jax.jit(function, inline=True)
 
 
@@ -106,6 +118,12 @@ def _without_derivative(function: Callable[..., Any], error: Exception) -> Any:
     guarded = jax.custom_jvp(function)
     guarded.defjvp(refuse)
     return guarded
+
+
+def or_zeros(*dys: Array | None) -> list[Array]:
+    """With zeros for each result that is not used."""
+    used = next(dy for dy in dys if dy is not None)
+    return [jnp.zeros_like(used) if dy is None else dy for dy in dys]
 
 
 def sum_to(term: Array, like: Array, *arrays: Array) -> Array:

@@ -4,6 +4,7 @@ import re
 from functools import reduce
 
 from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting.axes import AXES, fitted
 from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.compiler.differentiate import Usage, differentiate
 from gradsmith.compiler.graph import Graph
@@ -43,7 +44,7 @@ def _runner(draft: Draft, program: Program) -> str:
     cell = _cell(draft, program)
     rule = f"{cell}_instance"
     draft.setup.append(f"{rule} = {cell}()")
-    names = draft.names("compute", "result")
+    names = draft.names("compute", "result", "ys")
     given = [names.fresh(node.attr) for node in program.graph.inputs]
     count = formulas.option_positions(program).stop
     inputs, options = given[: program.arity], given[program.arity : count]
@@ -55,8 +56,12 @@ def _runner(draft: Draft, program: Program) -> str:
             f"{name} = ops.cast(ops.rand({cells.shape_of([given[position] for position in like])}), compute)"
             for name, like in zip(given[count:], program.noise, strict=True)
         ),
-        f"return rounded({rule}({', '.join(given)}), result)",
+        f"ys = {rule}({', '.join(given)})",
     ]
+    total = len(program.graph.outputs)
+    ys = [f"ys[{index}]" for index in range(total)] if total > 1 else ["ys"]
+    ys = ys if program.widens else [f"rounded({y}, result)" for y in ys]
+    body.append(f"return {cells.as_tuple(ys) if program.is_tuple else ys[0]}")
     runner = draft.define_function("", given[:count], body)
     if program.noise:
         draft.setup.append(f"{runner}.__function_forbid_reuse__ = True")
@@ -64,20 +69,23 @@ def _runner(draft: Draft, program: Program) -> str:
 
 
 def _cell(draft: Draft, program: Program) -> str:
+    program, axes = fitted(draft, program, "ms.constexpr(check=False)")
+    extra, is_single = [AXES] if axes else [], len(program.graph.outputs) == 1
     backward = differentiate(program.graph, formulas.usage_of(program))
     scalars = {program.graph.inputs[position] for position in formulas.option_positions(program)}
 
     def formula(role: str, graph: Graph, full: frozenset[int]) -> tuple[str, list[str]]:
         scalar = frozenset(position for position, node in enumerate(graph.inputs) if node in scalars)
         usage = Usage(frozenset(), scalar, full)
-        names = draft.names("dtype", "parts")
-        name = draft.define(role, lambda name: cells.function_source(name, graph, usage))
+        names = draft.names("dtype", "parts", *extra)
+        name = draft.define(role, lambda name: cells.function_source(name, graph, usage, extra))
         return name, [names.fresh(node.attr) for node in graph.inputs]
 
     name, given = formula("forward", program.graph, frozenset())
     body = [
+        *(f"{one} = {axes}({cells.shapes_of(given)})" for one in extra),
         f"dtype = dtypes_for({', '.join(f'{one}.dtype' for one in given)})[0]",
-        f"return {name}(dtype, dtype, {', '.join(given)})[0]",
+        f"return {name}(dtype, dtype, {', '.join([*given, *extra])}){'[0]' * is_single}",
     ]
     value = draft.define_function("value", given, body)
     stages = []
@@ -86,14 +94,15 @@ def _cell(draft: Draft, program: Program) -> str:
         name, given = formula("backward", stage.graph, frozenset({0}))
         parts = [reduce("first_order({}, {})".format, given, f"parts[{i}]") for i in range(len(stage.sums))]
         body = [
-            f"parts = {name}({given[0]}.dtype, {given[0]}.dtype, {', '.join(given)})",
+            f"parts = {name}({given[0]}.dtype, {given[0]}.dtype, {', '.join([*given, *extra])})",
             f"return {cells.as_tuple(parts)}",
         ]
-        stages.append(draft.define_function("gradients", given, body) + "({})")
+        name = draft.define_function("gradients", [*given, *extra], body)
+        stages.append(f"{name}({{}}, {axes}({{shapes}}))" if axes else f"{name}({{}})")
 
     def write(name: str) -> str:
         # In PyNative, MindSpore 2.10 hands `bprop` a tuple of one gradient unpacked, so return no tuple.
         text = cells.cell_source(name, program.graph, backward, value + "({})", stages)
-        return text.replace("dout[0]", "dout")
+        return text.replace("dout[0]", "dout") if is_single else text
 
     return draft.define("cell", write)

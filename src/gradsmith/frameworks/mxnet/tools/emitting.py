@@ -17,7 +17,7 @@ _HELPERS = ("gradsmith.frameworks.mxnet.tools.emitting_helpers", "gradsmith.fram
 _LAYER = LayerStyle(
     "mx.gluon.HybridBlock", "hybrid_forward(self, F, {})", "in_mode({op}, {arguments})", takes_kwargs=True
 )
-_BUILT_IN = formulas.Spelling(DIALECT, ("F", "dtype", "number"))
+_BUILT_IN = formulas.Spelling(DIALECT, ("F", "dtype", "number"), sees_unused=False)
 # In a CustomOp each value keeps its own shape, and these two do not broadcast.
 _BROADCASTING = {"where": "F.where(*alike(a, b, c))", "fmod": "fmod(F, *alike(a, b))"}
 _CUSTOM = _BUILT_IN._replace(dialect=Dialect({**DIALECT.templates, **_BROADCASTING}, DIALECT.constant))
@@ -28,6 +28,7 @@ class MXNetEmitter:
     target, rank, helpers = "mxnet", 4, _HELPERS
 
     def write(self, draft: Draft) -> str:
+        draft.refuse_reductions("MXNet", "Call the op itself there")
         return draft.text("for MXNet", [draft.function(_runner), draft.layer(_LAYER)])
 
 
@@ -38,7 +39,8 @@ def _runner(draft: Draft, program: Program) -> str:
 
 def _built_in(draft: Draft, program: Program) -> str:
     graph = program.graph
-    slopes = Graph(graph.name, graph.inputs, with_slopes(graph, range(program.arity)).outputs[1:])
+    both = with_slopes(graph, range(program.arity))
+    slopes = Graph(graph.name, graph.inputs, both.outputs[len(graph.outputs) :])
     value = formulas.forward(draft, graph, _BUILT_IN)
     return f"run(operands, {value}, {formulas.forward(draft, slopes, _BUILT_IN, 'slopes')})"
 
@@ -49,6 +51,8 @@ def _custom(draft: Draft, program: Program) -> str:
     # An exported graph holds this name, and all modules in a process share one registry.
     digest = hashlib.sha256((draft.definitions[forward] + draft.definitions[backward]).encode()).hexdigest()
     kind = f'"{draft.name.encode("ascii", "ignore").decode()}_{digest[:12]}"'
-    count = len(program.graph.inputs)
-    draft.setup.append(f"register({kind}, {forward}, {backward}, count={count}, saved={saved})")
-    return f"run_custom(operands, {kind})"
+    count, results = len(program.graph.inputs), len(program.graph.outputs)
+    draft.setup.append(
+        f"register({kind}, {forward}, {backward}, count={count}, results={results}, saved={saved})"
+    )
+    return f"run_custom(operands, {kind}, results={results})"

@@ -28,7 +28,6 @@ class Operands:
         for name, value in options.items():
             if isinstance(value, mx.nd.NDArray) and (value.size != 1 or value.grad is not None):
                 raise ValueError(f"Option `{name}` must be a scalar that needs no gradient.")
-        self.arity = len(inputs)
         self.values = [self._converted(value) for value in (*inputs, *options.values())]
 
     def tensors(self) -> dict[int, Any]:
@@ -69,7 +68,7 @@ def draw(operands: Operands, likes: Sequence[Sequence[int]]) -> None:
 
 
 def run(operands: Operands, forward: Callable[..., Any], slopes: Callable[..., Any]) -> Any:
-    """`forward` of the operands. An input's gradient is `dy` times its entry of `slopes`."""
+    """`forward` of the operands. `slopes` gives that of each result by the first input, and so on."""
     F, tensors = operands.F, operands.tensors()
     ones, in_full = spread(F, list(tensors.values()))
     live = dict(zip(tensors, in_full, strict=True))
@@ -77,19 +76,23 @@ def run(operands: Operands, forward: Callable[..., Any], slopes: Callable[..., A
     with mx.autograd.pause(mx.autograd.is_training()):
         number = partial(constant, ones, operands.compute)
         given = [F.stop_gradient(live[i]) if i in live else number(x) for i, x in enumerate(operands.values)]
-        value = _narrowed(F, forward(F, operands.compute, number, *given), operands.compute, operands.result)
+        values = forward(F, operands.compute, number, *given)
+        values = [_narrowed(F, value, operands.compute, operands.result) for value in values]
         found: Any = slopes(F, operands.compute, number, *given) if moving else None
-    value = F.stop_gradient(value)
-    for position in moving:
-        value = with_slope(F, value, live[position], found[position] if operands.arity > 1 else found)
-    return F.cast(value, operands.result)
+    results = []
+    for index, value in enumerate(values):
+        value = F.stop_gradient(value)
+        for position in moving:
+            value = with_slope(F, value, live[position], found[position * len(values) + index])
+        results.append(F.cast(value, operands.result))
+    return results
 
 
 def _narrowed(F: Any, value: Any, compute: str, result: str) -> Any:
     return nearest_half(F, value) if (compute, result) == ("float64", "float16") else value
 
 
-def run_custom(operands: Operands, kind: str) -> Any:
+def run_custom(operands: Operands, kind: str, results: int) -> Any:
     """The CustomOp that is registered as `kind`, on the operands.
 
     In MXNet 1.9.1 a CustomOp gives wrong results if an operand or `dy` reaches it in the MKLDNN layout of a
@@ -101,12 +104,18 @@ def run_custom(operands: Operands, kind: str) -> Any:
         constant(operands.one(), compute, value) if isinstance(value, float) else value
         for value in operands.values
     ]
-    value = F.Custom(*(F.stack(tensor) for tensor in tensors), op_type=kind, result=operands.result)
-    return F.cast(F.split(value, num_outputs=1, axis=0, squeeze_axis=True), operands.result)
+    made = F.Custom(*(F.stack(tensor) for tensor in tensors), op_type=kind, result=operands.result)
+    values = [made[index] for index in range(results)] if results > 1 else [made]
+    return [F.cast(F.split(y, num_outputs=1, axis=0, squeeze_axis=True), operands.result) for y in values]
 
 
 def register(
-    kind: str, forward: Callable[..., Any], backward: Callable[..., Any], count: int, saved: Sequence[int]
+    kind: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    count: int,
+    results: int,
+    saved: Sequence[int],
 ) -> None:
     """Registers a CustomOp of `count` operands. `backward` reads those at `saved`."""
 
@@ -120,15 +129,16 @@ def register(
             self.result = result
 
         def forward(self, is_train: Any, req: Any, in_data: Any, out_data: Any, aux: Any) -> None:
-            (out,) = out_data
-            value = _narrowed(mx.nd, evaluate(forward, out, *in_data), _dtype_name(out), self.result)
-            self.assign(out, req[0], mx.nd.broadcast_add(value, mx.nd.ones_like(out) * -0.0))
+            values = evaluate(forward, out_data[0], *in_data)
+            for out, request, value in zip(out_data, req, values, strict=True):
+                value = _narrowed(mx.nd, value, _dtype_name(out), self.result)
+                self.assign(out, request, mx.nd.broadcast_add(value, mx.nd.ones_like(out) * -0.0))
 
         def backward(
             self, req: Any, out_grad: Any, in_data: Any, out_data: Any, in_grad: Any, aux: Any
         ) -> None:
             shapes = [array.shape for array in in_grad]
-            found = evaluate(backward, out_grad[0], shapes, out_grad[0], *(in_data[i] for i in saved))
+            found = evaluate(backward, out_grad[0], shapes, *out_grad, *(in_data[i] for i in saved))
             found += [None] * (count - len(found))
             for out, request, gradient in zip(in_grad, req, found, strict=True):
                 self.assign(out, request, 0 if gradient is None else gradient)
@@ -142,8 +152,11 @@ def register(
         def list_arguments(self) -> list[str]:
             return [f"operand{position}" for position in range(count)]
 
+        def list_outputs(self) -> list[str]:
+            return [f"result{index}" for index in range(results)]
+
         def infer_shape(self, shapes: Any) -> Any:
-            return shapes, [np.broadcast_shapes(*map(tuple, shapes))], []
+            return shapes, [np.broadcast_shapes(*map(tuple, shapes))] * results, []
 
         def create_operator(self, context: Any, shapes: Any, dtypes: Any) -> Operator:
             return Operator(self.result)
@@ -169,6 +182,8 @@ def in_mode(op: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
     flag = mx.sym.Dropout(mx.sym.ones((1,)), p=0.5) != 1
 
     def choose(trained: Any, predicted: Any) -> Any:
+        if isinstance(trained, tuple):
+            return tuple(map(choose, trained, predicted))
         if not isinstance(trained, mx.sym.Symbol):
             return trained
         ones = mx.sym.stop_gradient(mx.sym.cast(mx.sym.ones_like(trained), "float32"))

@@ -22,6 +22,6 @@ class TensorFlowEmitter:
 
     def write(self, draft: Draft) -> str:
         # One text serves eager code, graphs and XLA, so it has what XLA needs.
-        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT))
+        runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT, "{}.static"))
         function = draft.function(runner, decorator="tf.autograph.experimental.do_not_convert")
         return draft.text("for TensorFlow", [function, draft.layer(_LAYER)])

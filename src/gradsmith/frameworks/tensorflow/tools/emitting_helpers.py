@@ -14,6 +14,7 @@ from gradsmith.frameworks.tensorflow.portable import (
     _Grappler,
     _Xla,
     compiles_with_xla,
+    reduced,  # noqa: F401  (for the formulas)
     rounded,
 )
 from gradsmith.frameworks.tensorflow.shapes import Shape, broadcast, shape_of, spread, summed
@@ -71,18 +72,20 @@ def run(
         """A graph compiler would regroup arithmetic, and cannot see through `fence` and `divisor`."""
         mode = (_Eager if tf.executing_eagerly() else in_graph)(compute)
         # Or a tape would record, and keep, every intermediate.
-        stopped = [mode.operand(x if isinstance(x, float) else tf.stop_gradient(x)) for x in given]
-        return formula(mode.number, mode.fence, mode.divisor, *first, *stopped)
+        stopped = [tf.stop_gradient(x) if tf.is_tensor(x) else x for x in given]
+        converted = [None if x is None else mode.operand(x) for x in stopped]
+        return formula(mode.number, mode.fence, mode.divisor, *first, *converted)
 
-    def gradients(dy: Tensor) -> list[Tensor]:
-        given = [dense(dy), *kept]
+    def gradients(*dys: Tensor) -> list[Tensor]:
+        given = [*map(dense, dys), *kept]
         found = evaluate(backward, given, shapes)
         pairs = zip((found[position] for position in moving), dtypes, strict=True)
         return [None if dx is None else _first_order(rounded(dx, dtype), given) for dx, dtype in pairs]
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def function(*tensors: Tensor) -> Any:
-        return spread(rounded(evaluate(forward, values), operands.result), broadcast(shapes)), gradients
+        shape = broadcast(shapes)
+        return [spread(rounded(y, operands.result), shape) for y in evaluate(forward, values)], gradients
 
     return function(*(values[position] for position in moving))
 
@@ -93,8 +96,14 @@ def _first_order(gradient: Tensor, sources: Sequence[Tensor]) -> Tensor:
     def refuse(dy: Tensor) -> NoReturn:
         raise NotImplementedError("This op has first-order gradients only.")
 
-    tensors = [source for source in sources if not isinstance(source, float)]
+    tensors = [source for source in sources if tf.is_tensor(source)]
     return tf.custom_gradient(lambda *tensors: (tf.identity(gradient), refuse))(*tensors)
+
+
+def or_zeros(*dys: Tensor) -> list[Tensor]:
+    """With zeros for each result that is not used."""
+    used = next(dy for dy in dys if dy is not None)
+    return [tf.zeros_like(used) if dy is None else dy for dy in dys]
 
 
 def sum_to(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:

@@ -48,18 +48,18 @@ def draw(operands: Operands, likes: Sequence[Sequence[int]]) -> None:
 
 
 def run(
-    operands: Operands, forward: Callable[..., Tensor], backward: Callable[..., Any], saved: Sequence[int]
+    operands: Operands, forward: Callable[..., Any], backward: Callable[..., Any], saved: Sequence[int]
 ) -> Any:
     """`forward` of the operands, with `backward` as its gradient, which reads the operands at `saved`."""
     compute, result, arity = operands.compute, operands.result, operands.arity
     scalar = partial(number, dtype=compute, device=operands.device)
 
-    def value(*tensors: Tensor) -> Tensor:
-        y = rounded(forward(scalar, *(tensor.to(compute) for tensor in tensors)), result)
-        return owned([y], torch.broadcast_tensors(*tensors)[0].shape, tensors)[0]  # type: ignore[no-untyped-call]
+    def value(*tensors: Tensor) -> tuple[Tensor, ...]:
+        ys = [rounded(y, result) for y in forward(scalar, *(tensor.to(compute) for tensor in tensors))]
+        return owned(ys, torch.broadcast_tensors(*tensors)[0].shape, tensors)  # type: ignore[no-untyped-call]
 
-    def gradients(shapes: Any, dtypes: Any, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        found = backward(scalar, shapes, *(tensor.to(compute) for tensor in tensors))
+    def gradients(shapes: Any, dtypes: Any, *tensors: Any) -> tuple[Tensor | None, ...]:
+        found = backward(scalar, shapes, *(None if x is None else x.to(compute) for x in tensors))
         for position in range(arity):
             if found[position] is not None and dtypes[position].is_floating_point:
                 gradient = rounded(found[position], dtypes[position])
@@ -78,6 +78,12 @@ def sum_to(term: Tensor, like: Tensor, *shapes: Sequence[int]) -> Tensor:
     return term if term.shape == shape else term.sum_to_size(shape)
 
 
+def or_zeros(*dys: Tensor | None) -> list[Tensor]:
+    """With zeros for each result that is not used."""
+    used = next(dy for dy in dys if dy is not None)
+    return [torch.zeros_like(used) if dy is None else dy for dy in dys]
+
+
 class _WithRule(torch.autograd.Function):
     """The Function that runs `value` forward, and `gradients` backward."""
 
@@ -92,11 +98,13 @@ class _WithRule(torch.autograd.Function):
         _, gradients, saved, *tensors = inputs
         ctx.gradients = partial(gradients, [x.shape for x in tensors], [x.dtype for x in tensors])
         ctx.count = len(tensors)
+        ctx.set_materialize_grads(len(output) == 1)
         ctx.save_for_backward(*(tensors[position] for position in saved))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        found = _FirstOrder.apply(ctx.gradients, dy, *ctx.saved_tensors)  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        is_used = any(dy is not None for dy in dys)
+        found = _FirstOrder.apply(ctx.gradients, *dys, *ctx.saved_tensors) if is_used else ()  # type: ignore[no-untyped-call]
         return (None, None, None, *found, *[None] * (ctx.count - len(found)))
 
 

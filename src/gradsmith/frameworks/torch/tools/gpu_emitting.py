@@ -4,10 +4,12 @@ One kernel has to serve every call, so it reads each operand as either a scalar 
 result's shape. The module's helpers do all other broadcasting, and the sums.
 """
 
+from functools import partial
+
 from gradsmith.adapters.emitting import emitter, formulas
 from gradsmith.adapters.emitting.draft import Draft
 from gradsmith.compiler import stages
-from gradsmith.compiler.differentiate import Stage
+from gradsmith.compiler.differentiate import Backward, Stage
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.plan import plan
 from gradsmith.compiler.program import Program
@@ -28,31 +30,41 @@ class TritonEmitter:
             raise GradsmithError(
                 f"`{draft.name}` cannot be emitted for Triton, which takes only ASCII names.\nRename the op."
             )
+        draft.refuse_reductions("Triton", 'Choose the target "torch"')
         return draft.text("for PyTorch on Triton", [draft.function(_runner), draft.layer(emitting.LAYER)])
 
 
 def _runner(draft: Draft, program: Program) -> str:
     usage = formulas.usage_of(program)
     # Only an op's sole input is sure to have the result's shape, so only such an op saves bits.
-    planned = plan(program.graph, usage._replace(full=usage.wanted) if program.arity == 1 else usage)
+    usage = usage._replace(full=usage.wanted) if program.arity == 1 else usage
+    planned, count = plan(program.graph, usage), len(program.graph.outputs)
+    derived = formulas.backwards(program, usage) if count > 1 else {frozenset(): planned.backward}
+    saved = formulas.saved_by(derived, program.graph)
 
-    def print_stage(stage: Stage, inputs: list[str]) -> Listing:
+    def print_stage(rounds: bool, stage: Stage, inputs: list[str]) -> Listing:
         kernel = _kernel(draft, stage.graph, len(stage.sums), "backward")
         bits = [name for name, node in zip(inputs, stage.graph.inputs, strict=True) if node.is_condition]
         tensors, likes = [name for name in inputs if name not in bits], [like for _, like in stage.sums]
         arguments = f"{kernel}, [{', '.join(tensors)}], [{', '.join(bits)}], {likes}"
-        statement = f"parts = stage({arguments}, rounds={len(planned.backward.stages) == 1})"
+        statement = f"parts = stage({arguments}, rounds={rounds})"
         return Listing([statement], [f"parts[{index}]" for index in range(len(likes))])
 
-    forward = _kernel(draft, planned.forward, 1, "forward")
-    # `backward(stage, dy, *saved, *bits)` returns a gradient or None for each input.
+    forward = _kernel(draft, planned.forward, count, "forward")
+    # `backward(stage, *dys, *saved, *bits)` returns a gradient or None for each input.
     names = draft.names("stage", "parts")
-    read = [*planned.backward.dys, *(program.graph.inputs[i] for i in planned.saved), *planned.bits]
+    dys = [names.fresh("dy") for _ in range(count)]
+    read = [*(program.graph.inputs[i] for i in saved), *planned.bits]
     named = {node: names.fresh(node.attr) for node in read}
-    statements, gradients = stages.listing(planned.backward, named, names, print_stage)
-    body = [*statements, f"return [{', '.join(gradients[: program.arity])}]"]
-    backward = draft.define_function("backward", ["stage", *named.values()], body)
-    call = f"run(operands, {forward}, {backward}, saved={planned.saved}, bits={len(planned.bits)})"
+
+    def print_backward(one: Backward) -> list[str]:
+        known = {**named, **dict(zip(one.dys, dys, strict=True))}
+        statements, gradients = stages.listing(one, known, names, partial(print_stage, len(one.stages) == 1))
+        return [*statements, f"return [{', '.join(gradients[: program.arity])}]"]
+
+    body = formulas.by_unused(derived, dys, print_backward)
+    backward = draft.define_function("backward", ["stage", *dys, *named.values()], body)
+    call = f"run(operands, {forward}, {backward}, saved={saved}, results={count}, bits={len(planned.bits)})"
     # A compiler's stand-ins for tensors have no memory for a kernel to read.
     return formulas.runner(draft, program, call, decorator="torch.compiler.disable")
 

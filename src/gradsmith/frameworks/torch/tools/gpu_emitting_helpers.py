@@ -17,26 +17,33 @@ from gradsmith.kernels.gpu.text import OPTIONS
 
 
 def run(
-    operands: Operands, forward: Any, backward: Callable[..., Any], saved: Sequence[int], bits: int
+    operands: Operands,
+    forward: Any,
+    backward: Callable[..., Any],
+    saved: Sequence[int],
+    results: int,
+    bits: int,
 ) -> Any:
     """`backward` reads the operands at `saved`, and the `bits` conditions that the kernel `forward` packs."""
-    launch = _Launcher(operands)
+    launch = _Launcher(operands, results)
     return _WithKernels.apply(launch, forward, backward, saved, bits, *operands.values)  # type: ignore[no-untyped-call]
 
 
 class _Launcher:
     """The launcher of one call's kernels. It holds no tensor, so backward can keep it at no cost."""
 
-    def __init__(self, operands: Operands):
+    def __init__(self, operands: Operands, results: int):
+        self.results = results
         self.compute, self.result, self.device = operands.compute, operands.result, operands.device
         self.shapes = [value.shape for value in operands.values]
         self.dtypes = [value.dtype for value in operands.values]
 
     def forward(self, kernel: Any, tensors: Sequence[Tensor], bits: int) -> list[Tensor]:
-        y = self._output(torch.broadcast_shapes(*self.shapes), self.result)  # type: ignore[no-untyped-call]
-        packed = [y.new_empty(triton.cdiv(y.numel(), 8), dtype=torch.uint8) for _ in range(bits)]
-        self._start(kernel, y.shape, tensors, [y, *packed])
-        return [rounded(y, self.result), *packed]
+        shape = torch.broadcast_shapes(*self.shapes)  # type: ignore[no-untyped-call]
+        ys = [self._output(shape, self.result) for _ in range(self.results)]
+        packed = [ys[0].new_empty(triton.cdiv(shape.numel(), 8), dtype=torch.uint8) for _ in range(bits)]
+        self._start(kernel, shape, tensors, [*ys, *packed])
+        return [*(rounded(y, self.result) for y in ys), *packed]
 
     def gradients(self, backward: Callable[..., Any], *tensors: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(backward(self._stage, *tensors), self.dtypes, strict=False)
@@ -89,13 +96,15 @@ class _WithKernels(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, launch: _Launcher, forward: Any, backward: Any, saved: Any, bits: int, *tensors: Tensor
-    ) -> Tensor:
-        y, *packed = launch.forward(forward, tensors, bits)
+    ) -> tuple[Tensor, ...]:
+        outputs = launch.forward(forward, tensors, bits)
         ctx.gradients, ctx.count = partial(launch.gradients, backward), len(tensors)
-        ctx.save_for_backward(*(tensors[position] for position in saved), *packed)
-        return y
+        ctx.save_for_backward(*(tensors[position] for position in saved), *outputs[launch.results :])
+        ctx.set_materialize_grads(launch.results == 1)
+        return tuple(outputs[: launch.results])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        found = _FirstOrder.apply(ctx.gradients, dy, *ctx.saved_tensors)  # type: ignore[no-untyped-call]
+    def backward(ctx: Any, *dys: Tensor | None) -> Any:
+        is_used = any(dy is not None for dy in dys)
+        found = _FirstOrder.apply(ctx.gradients, *dys, *ctx.saved_tensors) if is_used else ()  # type: ignore[no-untyped-call]
         return (*[None] * 5, *found, *[None] * (ctx.count - len(found)))
