@@ -1,8 +1,9 @@
 """Caches for what is derived from a graph: plans, generated source and kernels."""
 
 import functools
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gradsmith.compiler.graph import Graph
 
@@ -38,3 +39,11 @@ def keep(cache: dict[Key, T], key: Key, value: T) -> T:
         cache.clear()
     cache[key] = value
     return value
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """A function that takes the items at `positions` from a sequence, without running any Python."""
+    start = positions[0] if positions else 0
+    if list(positions) == list(range(start, start + len(positions))):
+        return itemgetter(slice(start, start + len(positions)))
+    return itemgetter(*positions)

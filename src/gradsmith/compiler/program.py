@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gradsmith.compiler import reductions
 from gradsmith.compiler.differentiate import nonlinear_rule
@@ -36,6 +36,8 @@ class Program:
     widens: bool = False  # whether they stay in the compute dtype
     timing: Timing | None = None
     _fitted: dict[object, "Program"] = field(default_factory=dict, init=False, repr=False)
+    # What frameworks remember of its calls. A scan shares its step's graph, so the graph cannot hold that.
+    memos: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def of(formula: Formula, *, widens: bool = False, timing: Timing | None = None) -> "Program":

@@ -6,6 +6,7 @@ covers scalars and per-channel vectors on any axis, in any dense layout.
 """
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -60,7 +61,9 @@ class Frame(NamedTuple):
         shape = tuple(1 if other == time else size for other, size in enumerate(self.shape))
         return Frame(shape, tuple(other for other in self.order if other != time))
 
-    def dense_strides(self, shape: Sequence[int]) -> tuple[int, ...]:
+    # A call with a new shape asks for the same strides many times.
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def dense_strides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The strides of a new tensor that broadcasts to the result, with its axes in the same order."""
         lead = len(self.shape) - len(shape)
         strides = {}

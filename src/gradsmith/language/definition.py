@@ -2,10 +2,11 @@
 
 import uuid
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from gradsmith.compiler.formula import Formula
+from gradsmith.compiler.memo import keep, picker
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.language.captured import Captured
@@ -17,6 +18,15 @@ DEFINITIONS: "weakref.WeakValueDictionary[str, Definition]" = weakref.WeakValueD
 # An op warns when a fixed option has had this many values, and forgets its oldest trace beyond the limit.
 _MANY_VALUES = 33
 _MOST_TRACES = 128
+
+
+class _Shortcut(NamedTuple):
+    """A `Form`, ready to use, and the programs that its calls have had."""
+
+    defaults: tuple[Any, ...]
+    operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    fixed: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    programs: dict[tuple[Any, ...], Program]  # by the fixed options that are given
 
 
 class Definition:
@@ -32,6 +42,7 @@ class Definition:
         self._formulas: dict[Fixed, Formula] = {}
         self._programs: dict[Fixed, Program] = {}
         self._by_default: tuple[Program, tuple[Any, ...]] | None = None
+        self._shortcuts: dict[object, _Shortcut] = {}
         # Known from the first trace on.
         self._captured = Captured(self.name, ())
         self._is_warned = False
@@ -74,6 +85,7 @@ class Definition:
         for old in known[:-_MOST_TRACES]:
             self._formulas.pop(old, None)
             self._programs.pop(old, None)
+            self._shortcuts.clear()
         for name, values in zip(self.signature.options, zip(*known, strict=True), strict=True):
             if not self._is_warned and len({one for one in values if one and one[0] is int}) >= _MANY_VALUES:
                 self._is_warned = True
@@ -97,8 +109,18 @@ class Definition:
         if by_default and self._by_default is not None:
             program, scalars = self._by_default
             return program, args + scalars
+        key = (len(args), *kwargs, *map(type, kwargs.values()))
+        if (shortcut := self._shortcuts.get(key)) is not None:
+            defaults, operands, fixed_of, programs = shortcut
+            given = (*args, *kwargs.values(), *defaults)
+            if (known := programs.get(fixed_of(given))) is not None:
+                return known, operands(given)
         inputs, scalars, fixed = self.signature.bind(args, kwargs)
         program = self.program(fixed)
         if by_default and not self.signature.has_array_default:
             self._by_default = program, scalars
+        elif (form := self.signature.form(len(args), kwargs)) is not None:
+            new = _Shortcut(form.defaults, picker(form.operands), picker(form.fixed), {})
+            shortcut = keep(self._shortcuts, key, self._shortcuts.get(key, new))
+            keep(shortcut.programs, shortcut.fixed((*args, *kwargs.values())), program)
         return program, inputs + scalars

@@ -45,6 +45,7 @@ class ScanDefinition(Definition):
         if not isinstance(returns_states, bool):
             raise GradsmithError(f"`{RETURN_STATE}` of `{self.name}` is not a bool.\nPass True or False.")
         step, states = self._step.program(fixed[:-2]), self.signature.states
+        self._captured = self._step._captured
         if len(step.graph.outputs) <= len(states):
             raise GradsmithError(
                 f"The step of `{self.name}` returns {len(step.graph.outputs)} value(s), and needs at least "

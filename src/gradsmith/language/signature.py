@@ -16,6 +16,7 @@ from gradsmith.language.value import TracedValue, as_float
 
 REQUIRED: Any = inspect.Parameter.empty
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_PLAIN_OPTIONS = (float, int, bool, str, type(None))
 
 # For each option: None if it is a run-time scalar, else its type and value (the type tells True from 1).
 Fixed = tuple[tuple[type, Any] | None, ...]
@@ -25,6 +26,17 @@ class Arguments(NamedTuple):
     inputs: tuple[Any, ...]
     scalars: tuple[Any, ...]  # the run-time options: floats, and tensors that the framework has yet to check
     fixed: Fixed
+
+
+class Form(NamedTuple):
+    """Where the values lie in calls that are written alike: as many by position, and the same keywords.
+
+    The positions count in the positional arguments, then the keywords' values, then `defaults`.
+    """
+
+    defaults: tuple[Any, ...]
+    operands: list[int]  # of the inputs and the run-time options
+    fixed: list[int]  # of the fixed options that are given
 
 
 class State:
@@ -97,6 +109,24 @@ class Signature:
                 fixed.append(None)
                 scalars.append(value)
         return Arguments(tuple([given[name] for name in self.inputs]), tuple(scalars), tuple(fixed))
+
+    def form(self, count: int, kwargs: Mapping[str, Any]) -> Form | None:
+        """For a call that `bind` has accepted, and all with `count` inputs and keywords of the same types.
+
+        None if an option needs a look at each value, as an array does. An int for a float option stays one.
+        """
+        names = [*self.inputs[:count], *kwargs]
+        left = [name for name in self.defaults if name not in names]
+        given = {name: kwargs.get(name, self.defaults[name]) for name in self.options}
+        if any(type(value) not in _PLAIN_OPTIONS for value in given.values()):
+            return None
+        scalars = [name for name, value in given.items() if type(self.option(name, value)) is float]
+        place = [*names, *left].index
+        return Form(
+            tuple(self.option(name, given[name]) if name in given else self.defaults[name] for name in left),
+            [place(name) for name in (*self.inputs, *scalars)],
+            [place(name) for name in kwargs if name in given and name not in scalars],
+        )
 
     def check_known(self, names: Mapping[str, Any]) -> None:
         for name in names:

@@ -3,6 +3,7 @@
 The rules are the same in every framework, so dtypes go by their names.
 """
 
+import functools
 import numbers
 import re
 from collections.abc import Iterable, Sequence
@@ -39,6 +40,7 @@ class Dtypes(NamedTuple):
         return dtype if dtype is not None and dtype in FLOAT_DTYPES else self.compute
 
 
+@functools.cache
 def bits_of(dtype: str) -> int:
     """The size of one element."""
     return int(re.sub(r"\D", "", dtype) or 8)

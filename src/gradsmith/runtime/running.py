@@ -3,25 +3,27 @@
 At small sizes this Python is the whole cost of an op, so all that can be is worked out beforehand.
 """
 
-from collections.abc import Callable, Sequence
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any
 
+from gradsmith.compiler.memo import picker
 from gradsmith.runtime.backend import Fused
 from gradsmith.runtime.schedule import Expand, Loop, Runner, Schedule, Step
 
 
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    """A function that takes the items at `positions` from a sequence, without running any Python."""
-    start = positions[0] if positions else 0
-    if list(positions) == list(range(start, start + len(positions))):
-        return itemgetter(slice(start, start + len(positions)))
-    return itemgetter(*positions)
-
-
 def bind(schedule: Schedule, fused: Fused) -> Runner:
     """A function from the schedule's inputs to a sequence of its results."""
-    steps = [(_bound(step, fused), picker(step.inputs)) for step in schedule.steps]
+    return joined(schedule, runners(schedule, fused))
+
+
+def runners(schedule: Schedule, fused: Fused) -> list[Runner]:
+    """A function for each step."""
+    return [_bound(step, fused) for step in schedule.steps]
+
+
+def joined(schedule: Schedule, runners: Sequence[Runner]) -> Runner:
+    """The steps' functions as one."""
+    steps = [(run, picker(step.inputs)) for run, step in zip(runners, schedule.steps, strict=True)]
     # None is put after the last value.
     place = picker([len(schedule.specs) if result is None else result for result in schedule.results])
 

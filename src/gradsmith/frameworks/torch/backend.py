@@ -36,15 +36,13 @@ class _Torch(Entry):
 
             return compiled.call(definition, args, kwargs)
         program, values = definition.bind(args, kwargs)
-        if not (program.noise or program.timing) and (result := eager.call(program, values)) is not None:
+        if not program.noise and (result := eager.call(program, values)) is not None:
             return result
         if (tracer := _fx_tracer(values)) is not None:
             return tracer.create_proxy("call_function", definition.op, args, dict(kwargs))
         call = self.check(program, values)
-        # Under the program as it was before its reductions were fitted, which is where the next call looks.
-        result = (
-            eager.call(program, tuple(call.values), call) if program.reduces and not program.noise else None
-        )
+        # Under the program as it was before it was fitted, which is where the next call looks.
+        result = eager.call(program, tuple(call.values), call) if _is_direct(program, values, call) else None
         return self.result(call) if result is None else result
 
     def check(self, program: Program, given: Sequence[Any]) -> Call:
@@ -158,6 +156,17 @@ class _Torch(Entry):
 
 
 ENTRY = _Torch()
+
+
+def _is_direct(program: Program, given: Sequence[Any], call: Call) -> bool:
+    """Whether the graph takes just these operands, and its outputs are the op's results as they stand."""
+    if program.noise or len(call.values) != len(given):
+        return False
+    if program.timing is None:
+        return True
+    # A state may gain a time axis on the way in, and loses it on the way out.
+    states, _, returns_states = program.timing
+    return not returns_states and all(call.values[at] is given[at] or not call.names[at] for at in states)
 
 
 def _explained(call: Call) -> list[int]:

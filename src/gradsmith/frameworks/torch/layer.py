@@ -63,6 +63,13 @@ class Layer(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Tensor:
         definition = self.op._definition
         signature = definition.signature
+        if type(args) is tuple and len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # noqa: SIM102
+            if not (self._axes or self._buffers):
+                # The usual call. What follows would cost as much as a small kernel.
+                options = {}
+                for name in signature.options:
+                    options[name] = getattr(self, name)
+                return self.op(*args, **options)  # type: ignore[no-any-return]
         bound = self._bound()
         if type(args) is not tuple:
             # At the root of a trace, `torch.fx` gives one proxy for all the arguments.

@@ -72,7 +72,7 @@ def _tells_tensors_apart(guards: Any) -> bool:
     check = guards(_sample(2, 2), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     square = _sample(2, 2)
     others = square.t(), square.double(), _sample(3, 2), _sample(2, 2).requires_grad_()
-    return check(square) and not any(map(check, others))
+    return check(square) and not any(map(check, others)) and not _in_transform(lambda: check(square))
 
 
 def _shows_transforms(included_keys: Any) -> bool:
@@ -90,6 +90,9 @@ _UNUSUAL_KEYS = 0 if MISSING else ~(_key_set(_usual_keys[0]).raw_repr() | _key_s
 _included_keys = _find("_C._dispatch_tls_local_include_set", _shows_transforms)
 _find("_C._FunctionBase", lambda base: issubclass(torch.autograd.Function, base))
 _find("autograd.forward_ad._current_level", lambda level: type(level) is int)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda length: length() == 0)
+_is_transforming = _find("_C._are_functorch_transforms_active", lambda ask: _in_transform(ask) and not ask())
+_is_tracing = _find("_C._is_tracing", lambda ask: ask() is False)
 _functionalize = _find("_C._functorch.TransformType.Functionalize")
 _transforms = _find("_C._functorch.get_interpreter_stack", _lists_transforms)
 _compilation = _find("_guards.TracingContext.try_get", lambda get: get() is None)
@@ -115,16 +118,22 @@ def is_plain_mode() -> bool:
     return not MISSING and not _included_keys().raw_repr() & _UNUSUAL_KEYS and _forward_ad._current_level < 0
 
 
+def seems_plain_mode() -> bool:
+    """`is_plain_mode` at a fifth of the cost, if a `tensor_guard` that was made in plain mode passes too."""
+    return not (
+        MISSING or _dispatch_modes() or _is_transforming() or _is_tracing() or _forward_ad._current_level >= 0
+    )
+
+
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Tells, in one call, whether other tensors have the same type, dispatch keys and layout as these."""
+    """Tells, in one call, whether other tensors have the same type, dispatch keys and layout as these.
+
+    The keys include those that the thread has switched on, other than a dispatch mode's.
+    """
     check: Callable[..., bool] = _tensor_guards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
     return check
-
-
-def never(*tensors: torch.Tensor) -> bool:
-    return False
 
 
 def is_functionalizing() -> bool:

@@ -5,50 +5,40 @@ At small sizes this Python is the whole cost of an op, so a call like a recent o
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
-from gradsmith.compiler.graph import Graph
-from gradsmith.compiler.memo import keep, per_graph
+from gradsmith.compiler.memo import keep
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.torch import private, tensors
-from gradsmith.frameworks.torch.eager.route import BoundRoute
-from gradsmith.frameworks.torch.fused.guards import layout_key
+from gradsmith.frameworks.torch.eager.route import RECENT_LAYOUTS, BoundRoute
+from gradsmith.frameworks.torch.fused.guards import PLAIN, guarded, layout_key
 from gradsmith.frameworks.torch.fused.steps import DEVICES
 from gradsmith.language.config import kernels_enabled
 from gradsmith.language.value import as_float
 from gradsmith.runtime import operands
 from gradsmith.runtime.call import Call
-from gradsmith.runtime.running import picker
 
-_PLAIN = (Tensor, Parameter)
-
-
-class _Recent(NamedTuple):
-    """A route, and the guard that proves in one step that other values can take it."""
-
-    types: tuple[type, ...]
-    pick: Callable[[Sequence[Any]], Sequence[Tensor]]
-    are_alike: Callable[..., bool]
-    route: BoundRoute
+# A route behind a guard: from a call's values to its result, or to None if they do not fit the route.
+Attempt = Callable[[tuple[Any, ...]], Any]
 
 
 @dataclass
 class _Routes:
     """The routes that one op has taken."""
 
-    recent: dict[object, _Recent] = field(default_factory=dict)  # by hint
+    recent: dict[object, tuple[Attempt, ...]] = field(default_factory=dict)  # by hint, the newest first
     of_calls: dict[object, BoundRoute] = field(default_factory=dict)  # by grad mode and layout
     of_vjps: dict[object, BoundRoute] = field(default_factory=dict)  # by layout
 
 
-@per_graph
-def _routes(graph: Graph) -> _Routes:
-    return _Routes()
+def _routes(program: Program) -> _Routes:
+    routes: _Routes = program.memos.get(_Routes) or program.memos.setdefault(_Routes, _Routes())
+    return routes
 
 
 def why_not(checked: Call) -> str | None:
@@ -68,50 +58,41 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
 
     Only values that have been `checked` get a new route.
     """
-    if not private.is_plain_mode():
+    routes = program.memos.get(_Routes) or _routes(program)
+    if not private.seems_plain_mode():
         return None
-    # Enough to tell the calls of one model apart. A guard then proves the guess.
-    hint = values[0].numel() if type(values[0]) in _PLAIN else 0, is_grad_enabled(), kernels_enabled()
-    routes = _routes(program.graph)
-    try:
-        types, pick, are_alike, route = routes.recent[hint]
-    except KeyError:
-        types = None
-    if are_same_types := types == (*map(type, values),):
-        given = pick(values)
-        for tensor in given:
-            if tensor.is_nested:
-                return None  # torch 2.13's guard would abort the process.
-    if not are_same_types or not are_alike(*given):
-        if int in map(type, values):
-            return call(
-                program, tuple([as_float(value) if type(value) is int else value for value in values])
-            )
-        if (found := _route(routes, values, hint, checked)) is None:
-            return None
-        route = found
-    for position in route.number_inputs:
-        if abs(values[position]) <= operands.LARGEST_LOST:
-            operands.warn_if_lost(program, values, route.result)
-    if program.is_tuple:
-        return _apply_several(*values, route) if route.wanted else tuple(route.forward(values))
-    return _apply(*values, route) if route.wanted else route.forward(values)[0]
+    # Enough to tell most calls of one model apart. A guard then proves the guess.
+    hint = values[0].numel() if type(values[0]) in PLAIN else 0, is_grad_enabled(), kernels_enabled()
+    for attempt in routes.recent.get(hint, ()):
+        if (result := attempt(values)) is not None:
+            return result
+    if int in map(type, values):
+        return call(program, tuple([as_float(one) if type(one) is int else one for one in values]), checked)
+    if not private.is_plain_mode() or (route := _route(routes, values, checked)) is None:
+        return None
+    run = _runner(route)
+    if any(0 < abs(values[position]) <= route.lost for position in route.number_inputs):
+        operands.warn_if_lost(program, values, route.result)
+    else:
+        attempts = guarded(run, values, route.number_inputs, route.lost), *routes.recent.get(hint, ())
+        keep(routes.recent, hint, attempts[:RECENT_LAYOUTS])
+    return run(*values)
 
 
-def _route(routes: _Routes, values: tuple[Any, ...], hint: object, checked: Call | None) -> BoundRoute | None:
+def _runner(route: BoundRoute) -> Callable[..., Any]:
+    if route.wanted:
+        return partial(_apply_several if route.is_tuple else _apply, route)
+    if route.is_tuple:
+        return lambda *values: tuple(route.forward(values))
+    return lambda *values: route.forward(values)[0]
+
+
+def _route(routes: _Routes, values: tuple[Any, ...], checked: Call | None) -> BoundRoute | None:
     if (layout := layout_key(values)) is None:
         return None
     key = is_grad_enabled(), layout
-    if (route := routes.of_calls.get(key)) is None:
-        if checked is None or checked.place.type not in DEVICES:
-            return None
-        route = keep(routes.of_calls, key, BoundRoute(checked, tensors.wanted(values) if key[0] else []))
-    pick = picker([position for position, value in enumerate(values) if type(value) is not float])
-    keep(
-        routes.recent,
-        hint,
-        _Recent(tuple(map(type, values)), pick, private.tensor_guard(pick(values)), route),
-    )
+    if (route := routes.of_calls.get(key)) is None and checked is not None and checked.place.type in DEVICES:
+        return keep(routes.of_calls, key, BoundRoute(checked, tensors.wanted(values) if key[0] else []))
     return route
 
 
@@ -119,10 +100,10 @@ def vjp(checked: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> S
     """The gradients, with no history, or None if these values are not for this path."""
     if why_not(checked) is not None:
         return None
-    routes, key = _routes(checked.program.graph).of_vjps, layout_key(values)
+    routes, key = _routes(checked.program).of_vjps, layout_key(values)
     route = routes.get(key) or keep(routes, key, BoundRoute(checked, checked.tensor_inputs, with_bits=False))
     with torch.no_grad():
-        gradients = route.gradients(dys, route.to_save(values), route.numbers(values))
+        gradients = route.gradients(dys, route.to_save(values), route.numbers(values))[1:]
         # The caller may modify them.
         return [
             torch.clone(one) if isinstance(one, Tensor) and id(one) == id(dys[0]) else one
@@ -133,8 +114,7 @@ def vjp(checked: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> S
 class Gradsmith(torch.autograd.Function):
     # With `ctx` in forward: a Function with `setup_context` costs over twice as much a call.
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        values, route = arguments[:-1], arguments[-1]
+    def forward(ctx: Any, route: BoundRoute, *values: Any) -> Tensor:
         outputs: Sequence[Tensor] = route.forward(values)
         ctx.state = route, route.numbers(values)
         ctx.save_for_backward(*route.to_save((*values, *outputs)))
@@ -156,8 +136,7 @@ class GradsmithSeveral(torch.autograd.Function):
     """The same, for an op that returns a tuple."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        values, route = arguments[:-1], arguments[-1]
+    def forward(ctx: Any, route: BoundRoute, *values: Any) -> tuple[Tensor, ...]:
         outputs = route.forward(values)
         ctx.state = route, route.numbers(values)
         ctx.set_materialize_grads(False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradsmith.compiler.graph import Node
-from gradsmith.compiler.memo import keep
+from gradsmith.compiler.memo import keep, picker
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import autograd, private, tensors
 from gradsmith.frameworks.torch.fused import bits, gpu
@@ -18,6 +18,9 @@ from gradsmith.runtime import operands, running, schedule
 from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.route import Pass, Route, Spec
 from gradsmith.runtime.schedule import Runner
+
+# So many layouts of one size keep a guard each. Any more take turns.
+RECENT_LAYOUTS = 4
 
 
 class BoundRoute:
@@ -33,6 +36,7 @@ class BoundRoute:
         work = Pass.over(task.graph, task.compute, specs, task.result)
         self.route = route = Route(work, wanted, call.gradient_dtypes, with_bits=with_bits)
         self.wanted, self.result = bool(wanted), task.result
+        self.is_tuple, self.lost = call.program.is_tuple, operands.ROUNDS_TO_ZERO[task.result]
         self.number_inputs = [i for i in range(call.program.arity) if not call.names[i]]
         self.forward: Runner = self._first_forward
 
@@ -41,8 +45,8 @@ class BoundRoute:
         numbers = [position for position in plan.saved if not call.names[position]]
         first_bit = len(inputs) + len(work.outputs)
         # From the values, followed by forward's outputs.
-        self.to_save = running.picker([*saved, *range(first_bit, first_bit + len(plan.bits))])
-        self.numbers = running.picker(numbers)
+        self.to_save = picker([*saved, *range(first_bit, first_bit + len(plan.bits))])
+        self.numbers = picker(numbers)
         self._kept = [*(inputs[i] for i in saved), *plan.bits, *(inputs[i] for i in numbers)]
         self._backwards = {frozenset[int](): BoundBackward(task, route, self._steps, self._kept)}
         self.backward_for = self._backwards[frozenset()].backward_for
@@ -67,35 +71,37 @@ class BoundRoute:
         return self._backwards[unused].backward_for(given, tuple(numbers))((*given, *numbers))
 
     def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        self.forward = running.bind(schedule.of_pass(self.route.forward, self._steps.abilities), self._steps)
+        self.forward = _bound(schedule.of_pass(self.route.forward, self._steps.abilities), self._steps)
         return self.forward(values)
 
 
 class BoundBackward:
     """A route's backward, for whatever layouts its tensors come back in.
 
-    It takes each `dy`, the saved tensors, the bits and the numbers. It returns a gradient for each input of
-    the graph, and then None for the route, which is the last argument of the autograd Function.
+    It takes each `dy`, the saved tensors, the bits and the numbers. It returns None for the route, which is
+    the first argument of the autograd Function, and then a gradient for each input of the graph.
     """
 
     def __init__(self, task: Task, route: Route, steps: Steps, kept: Sequence[Node]):
         self._task, self.route, self._steps = task, route, steps
         self._leaves = [*(dy for dy in route.plan.backward.dys if dy in route.given), *kept]
         self._backwards: dict[object, Runner] = {}
-        self._latest: tuple[Callable[..., bool], bool | None, Runner] = private.never, None, self._portable
+        # A guard, whether kernels were on, and the backward for both. The newest is first.
+        self._recent: tuple[tuple[Callable[..., bool], bool, Runner], ...] = ()
 
     def backward_for(self, given: tuple[Tensor, ...], numbers: tuple[float, ...]) -> Runner:
         """A hook may have handed back anything, and backward may run in any mode."""
-        if torch.is_grad_enabled() or not private.is_plain_mode():
+        if torch.is_grad_enabled() or not private.seems_plain_mode():
             return self._portable
-        are_alike, kernels, backward = self._latest
-        if are_alike(*given) and kernels is kernels_enabled():
-            return backward
+        for are_alike, kernels, backward in self._recent:
+            if are_alike(*given) and kernels is kernels_enabled():
+                return backward
         values = given + numbers
-        if (key := layout_key(values)) is None:
+        if not private.is_plain_mode() or (key := layout_key(values)) is None:
             return self._portable
         backward = self._backwards.get(key) or keep(self._backwards, key, self._new_backward(values))
-        self._latest = private.tensor_guard(given), kernels_enabled(), backward
+        recent = (private.tensor_guard(given), kernels_enabled(), backward), *self._recent
+        self._recent = recent[:RECENT_LAYOUTS]
         return backward
 
     def _check_shapes(self, values: Sequence[Any]) -> None:
@@ -119,8 +125,8 @@ class BoundBackward:
         }
         shapes = [spec.shape for spec in route.work.inputs]
         return (
-            *autograd.PORTABLE.gradients(self._task, route.plan.backward, known, shapes, route.dtypes),
             None,
+            *autograd.PORTABLE.gradients(self._task, route.plan.backward, known, shapes, route.dtypes),
         )
 
     def _new_backward(self, values: Sequence[Any]) -> Runner:
@@ -132,7 +138,7 @@ class BoundBackward:
             node: self.route.given[node] if node.is_condition else self._steps.spec_of(v) for node, v in pairs
         }
         steps = self._passed_on(given) or schedule.of_backward(self.route, given, self._steps.abilities)
-        run = running.bind(steps._replace(results=(*steps.results, None)), self._steps)
+        run = _bound(steps._replace(results=(None, *steps.results)), self._steps)
         odd = [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
         if not any(odd):
             return run
@@ -149,6 +155,15 @@ class BoundBackward:
         results = tuple(None if node is None else 0 for node in backward.gradients)
         fits = passes[0].outputs[0][:2] == given[backward.dys[0]][:2]
         return schedule.Schedule((), tuple(given.values()), results) if fits else None
+
+
+def _bound(planned: schedule.Schedule, steps: Steps) -> Runner:
+    runners = running.runners(planned, steps)
+    if len(runners) == 1 and (launch := getattr(runners[0], "launch", None)):
+        (only,) = planned.steps
+        run: Runner = launch.runner(only.inputs, only.outputs[0], planned.results)
+        return run
+    return running.joined(planned, runners)
 
 
 def _cpu_path() -> str:
