@@ -109,6 +109,14 @@ class Code:
         value = _value(value)
         self.builder.store(value, self.builder.inttoptr(_value(address), value.type.as_pointer()), align=1)
 
+    def prefetch(self, address: Scalar) -> None:
+        """Any address will do, since a prefetch never faults."""
+        pointer, module = I64.as_pointer(), self.function.module
+        kind = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
+        function = module.globals.get("llvm.prefetch.p0") or ir.Function(module, kind, "llvm.prefetch.p0")
+        # For reading, into every level of the cache of data.
+        self.builder.call(function, [self.builder.inttoptr(_value(address), pointer), I32(0), I32(3), I32(1)])
+
     def word(self, address: Scalar, index: int) -> Scalar:
         return self.load(self.add(address, index * WORD), I64)
 

@@ -9,7 +9,7 @@ from llvmlite import ir
 from gradsmith.compiler.graph import Graph, walk
 from gradsmith.kernels.cpu.code import WORD, Code, Int, Scalar
 from gradsmith.kernels.cpu.expression import cost, emit
-from gradsmith.kernels.cpu.geometry import Header
+from gradsmith.kernels.cpu.geometry import CACHE_LINE, Header
 from gradsmith.kernels.cpu.storage import STORAGE
 from gradsmith.kernels.cpu.streams import STREAMS, Operand, Slot, Span
 from gradsmith.kernels.cpu.target import Target
@@ -19,6 +19,8 @@ from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Kind
 SINGLE = (Kind.NUMBER, Kind.SCALAR)
 # Wide vectors hide latency, but a long graph spills them, and compiles slowly.
 _COST_OF_A_LONG_GRAPH = 150
+# Without mask registers, LLVM packs and unpacks every combined condition that spans several registers.
+_MUCH_LOGIC, _LANES_OF_LOGIC = 4, 8
 
 
 class Unit(NamedTuple):
@@ -48,13 +50,34 @@ class Sweep:
     """`slots` describes each input of the graph, and then each output."""
 
     def __init__(
-        self, unit: Unit, graph: Graph, compute: str, slots: Sequence[Slot], *, is_flat: bool = False
+        self,
+        unit: Unit,
+        graph: Graph,
+        compute: str,
+        slots: Sequence[Slot],
+        *,
+        is_flat: bool = False,
+        ahead: Sequence[str] = (),
     ):
-        """`is_flat` promises that only the last range of all is ragged."""
-        self._graph, self._compute, self._slots, self._is_flat = graph, compute, slots, is_flat
+        """`is_flat` promises that only the last range of all is ragged.
+
+        `ahead` has the dtypes of further addresses, after those of `slots`. The loop prefetches from these
+        for a later sweep, whose jump in memory the processor could not foresee.
+        """
+        self._graph, self._compute, self._slots, self._is_flat, self._ahead = (
+            graph,
+            compute,
+            slots,
+            is_flat,
+            ahead,
+        )
         # A statistic's order of additions must not depend on what else the graph computes.
-        is_long = cost(graph.outputs) >= _COST_OF_A_LONG_GRAPH or any(slot.statistic for slot in slots)
+        is_statistic = any(slot.statistic for slot in slots)
+        is_long = is_statistic or cost(graph.outputs) >= _COST_OF_A_LONG_GRAPH
         self._lanes = MAX_LANES * 4 // ITEM_SIZE[compute] // (2 if is_long else 1)
+        logic = sum(node.op in ("and", "or") and bool(node.leaves) for node in walk(graph.outputs))
+        if logic >= _MUCH_LOGIC and not (is_statistic or unit.target.has("avx512f")):
+            self._lanes = _LANES_OF_LOGIC
         self._code = self._build(unit.function("sweep", 6))
 
     def run(self, code: Code, part: Part, addresses: Sequence[Scalar], start: Scalar, stop: Scalar) -> None:
@@ -110,7 +133,13 @@ class Sweep:
             node: STREAMS[one.slot.kind](one, span) for node, one in inputs.items() if node not in singles
         }
         writers = [STREAMS[operand.slot.kind](operand, span) for operand in operands[len(inputs) :]]
+        ahead = [
+            (code.word(table, at), ITEM_SIZE[dtype]) for at, dtype in enumerate(self._ahead, len(operands))
+        ]
         with code.loop(start, stop, lanes) as index:
+            for address, item in ahead:
+                for offset in range(0, lanes * item, CACHE_LINE):
+                    code.prefetch(code.add(code.element(address, index, item), offset))
             given.update({node: partial(reader.read, index) for node, reader in readers.items()})
             values = emit(code, graph.outputs, given, element, lanes, set(fixed))
             for writer, node in zip(writers, graph.outputs, strict=True):

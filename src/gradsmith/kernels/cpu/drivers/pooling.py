@@ -16,34 +16,47 @@ _LANES = 16
 
 
 def function(unit: Unit, compute: str, kind: str) -> Code:
-    """`kind` is "sum", "amax", "count" or "repeat"."""
+    """`kind` is "sum", "amax", "count", "repeat", or "size", which is "amax" of values with no sign bit."""
     code, element, item = unit.function(kind, 5), STORAGE[compute], ITEM_SIZE[compute]
     source, target, size, line, group = map(code.int, code.function.args)
+
+    def load(index: Int) -> Vec:
+        return code.load_vector(source + index * item, element, _LANES)
+
+    def one_run(start: Int, length: Int, number: Int, is_whole: bool) -> None:
+        if kind == "repeat":
+            # What spills into the next run is overwritten by it.
+            repeated = code.spread(code.load_vector(source + number * item, element, 1), _LANES)
+            with code.each(start, start + length, _LANES) as index:
+                code.store(target + index * item, repeated.value)
+            return
+        if kind == "count":
+            value = code.splat(length.value, 1)
+        elif kind == "sum":
+            value = _folded(code, start, length, is_whole, lambda index: load(index).to(F64), Vec.__add__, 0)
+        elif kind == "size":
+            value = _folded(
+                code, start, length, is_whole, lambda at: load(at).as_integer(), _larger, 0
+            ).as_float()
+        else:
+            lowest = -(1 << (8 * item - 1))
+            key = _folded(code, start, length, is_whole, lambda index: _ordered(load(index)), _larger, lowest)
+            value = _flipped(key).as_float()
+        code.store(target + number * item, value.to(element).value)
+
+    # Short runs are mostly overhead, so the usual ones, which are equal and whole vectors, get a plainer
+    # loop.
+    with code.builder.if_then(code.test(line % group + size % group + group % _LANES, "==", 0)):
+        with code.each(0, size // group) as number:
+            one_run(number * group, group, number, True)
+        code.finish(size // group)
     count = Variable(code, 0)
     with code.each(0, size, line) as line_start:
         line_end = (line_start + line).at_most(size)
         with code.each(line_start, line_end, group) as start:
-            stop, number = (start + group).at_most(line_end), code.int(count.get())
+            number = code.int(count.get())
             count.set(number + 1)
-
-            def load(index: Int) -> Vec:
-                return code.load_vector(source + index * item, element, _LANES)
-
-            if kind == "repeat":
-                # What spills into the next run is overwritten by it.
-                repeated = code.spread(code.load_vector(source + number * item, element, 1), _LANES)
-                with code.each(start, stop, _LANES) as index:
-                    code.store(target + index * item, repeated.value)
-            else:
-                if kind == "count":
-                    value = code.splat((stop - start).value, 1)
-                elif kind == "sum":
-                    value = _folded(code, start, stop, lambda index: load(index).to(F64), Vec.__add__, 0)
-                else:
-                    lowest = -(1 << (8 * item - 1))
-                    key = _folded(code, start, stop, lambda index: _ordered(load(index)), _larger, lowest)
-                    value = _flipped(key).as_float()
-                code.store(target + number * item, value.to(element).value)
+            one_run(start, group.at_most(line_end - start), number, False)
     code.finish(count.get())
     return code
 
@@ -51,15 +64,18 @@ def function(unit: Unit, compute: str, kind: str) -> Code:
 def _folded(
     code: Code,
     start: Int,
-    stop: Int,
+    length: Int,
+    is_whole: bool,
     load: Callable[[Int], Vec],
     combine: Callable[[Vec, Vec], Vec],
     neutral: float,
 ) -> Vec:
-    """In one lane. The first vector is the short one."""
-    short = (stop - start - 1) % _LANES + 1
-    total = code.first_lanes(short, _LANES).select(load(start), neutral)
-    total = code.fold(start + short, stop, _LANES, total, lambda index, so_far: combine(so_far, load(index)))
+    """In one lane. Unless the run `is_whole` vectors, the first vector is the short one."""
+    short = _LANES if is_whole else (length - 1) % _LANES + 1
+    total = load(start) if is_whole else code.first_lanes(short, _LANES).select(load(start), neutral)
+    total = code.fold(
+        start + short, start + length, _LANES, total, lambda index, so_far: combine(so_far, load(index))
+    )
     while total.lanes > 1:
         total = combine(*code.halves(total))
     return total

@@ -47,7 +47,7 @@ class Rows:
 
     def __init__(self, graph: Graph, key: KernelKey):
         self._graph, self._key = graph, key
-        self._runs = reaching.runs_in(graph)
+        self._runs, self._read = reaching.runs_in(graph), leaves_of(graph.outputs)
         self._steps: list[_Evaluate | _Move] = []
         self._buffers: list[Node] = []
         self._pooled: dict[Node, Node] = {}
@@ -90,8 +90,9 @@ class Rows:
             self._evaluate(list(sources), list(sources.values()))
         for node in batch:
             target = self._pooled[node] = self._buffer()
+            kind = "size" if (node.op, node.args[0].op) == ("amax", "abs") else node.op
             source = sources.get(node.args[0], target)
-            self._steps.append(_Move("count" if node in counts else node.op, source, target, node.attr))
+            self._steps.append(_Move("count" if node in counts else kind, source, target, node.attr))
 
     def _evaluate(self, roots: Sequence[Node], targets: Sequence[Node] | None) -> None:
         def runs_of(node: Node) -> Runs | None:
@@ -156,7 +157,13 @@ class Rows:
                 if step.targets is None:
                     operands += zip(key.outputs, addresses[len(key.inputs) :], strict=True)
                 slots, places = zip(*operands, strict=True)
-                sweep = Sweep(unit, step.graph, key.compute, slots)
+                # While the last sweep writes one block, the next block's inputs arrive.
+                full = [
+                    pair for node, pair in given.items() if pair[0].kind is Kind.FULL and node in self._read
+                ]
+                ahead = full if step.targets is None else []
+                places += tuple(code.int(block) * ITEM_SIZE[slot.dtype] + address for slot, address in ahead)
+                sweep = Sweep(unit, step.graph, key.compute, slots, ahead=[slot.dtype for slot, _ in ahead])
                 if step.runs:
                     sweep.run(code, part, places, 0, counts[step.runs])
                 else:

@@ -28,6 +28,8 @@ _WIDEST_TILE = 2048
 # A chunk of one tile's history and staged sequences, which should stay in the second-level cache.
 _CHUNK_BYTES = 192 * 1024
 _LONGEST_SINGLE_CHUNK, _USUAL_CHUNK = 128, 64
+# Staged sequences are touched twice more, so they aim at the first level, if that leaves a useful tile.
+_STAGED_BYTES, _NARROW_TILE = 20 * 1024, _USUAL_CHUNK
 # From this length, the elements between two steps are worth a tile of their own.
 _SHORTEST_LINE = 128
 
@@ -68,9 +70,12 @@ class Tiles:
         fixed = (len(self.shared) + len(self.scan.states)) * item + 8 * len(self.summed)
         column = fixed + history * (chunk + -(-steps // chunk)) + is_staged * staged * chunk
         # Several threads' buffers together stay below the size of one sequence.
-        allowed = min(_CHUNK_BYTES, frame.size * 2 // 4)
+        allowed = min(
+            max(_STAGED_BYTES, _NARROW_TILE * column) if is_staged else _CHUNK_BYTES, frame.size * 2 // 4
+        )
         width = max(MAX_LANES, min(_WIDEST_TILE, size, allowed // column) // MAX_LANES * MAX_LANES)
-        pitch = width if is_staged else MAX_LANES
+        # An odd number of cache lines, or the steps of one element would compete for one place in the cache.
+        pitch = width + MAX_LANES // 2 if is_staged else MAX_LANES
         total = width * (column - is_staged * staged * chunk) + pitch * staged * chunk
         return Sizing(
             size,
@@ -105,6 +110,7 @@ class _Driver:
             slot: self._take(self._pitch * self._chunk * ITEM_SIZE[slot.dtype]) for slot in tiles.sequences
         }
         self._mover: Callable[[int, bool], Code] = cache(partial(staging.function, unit))
+        self._next_time = code.int(0)
         self._sweeps: dict[Graph, Sweep] = {}
         self._step = _reading(lower(self._scan.step, INSTRUCTIONS))
         self._replay = tiles.earlier and _reading(
@@ -173,16 +179,14 @@ class _Driver:
             return
         with (
             self._code.each(0, self._chunks - 1) as chunk,
-            self._staging(chunk, self._replay.inputs, ()) as at,
+            self._staging(chunk, 1, self._replay.inputs, ()) as at,
         ):
             kept = {state: start + self._row * chunk for state, start in self._checkpoints.items()}
             with self._code.each(0, self._chunk) as step:
                 # The first step reads this chunk's checkpoint, and the others update the next chunk's in
                 # place.
                 now = {state: address + self._row * step.at_most(1) for state, address in kept.items()}
-                self._replay_step(
-                    partial(at, step=step), now, [address + self._row for address in kept.values()]
-                )
+                self._replay_step(at, step, now, [address + self._row for address in kept.values()])
 
     def _run_steps(self) -> None:
         code, scan, tiles = self._code, self._scan, self._tiles
@@ -197,12 +201,12 @@ class _Driver:
                     code.choose(code.test(step, "==", 0), checkpoint, self._history[state] + self._row * step)
                 )
 
-            with self._staging(chunk, read, tiles.key.outputs) as at:
+            with self._staging(chunk, -1 if scan.is_reversed else 1, read, tiles.key.outputs) as at:
                 if self._replay:
                     with code.each(0, count - 1) as step:
                         now = {state: past(state, step) for state in tiles.replayed}
                         following = [start + self._row * (step + 1) for start in self._history.values()]
-                        self._replay_step(partial(at, step=step), now, following)
+                        self._replay_step(at, step, now, following)
                 with code.each(0, count) as index:
                     step = count - 1 - index if scan.is_reversed else index
                     results = [
@@ -213,16 +217,42 @@ class _Driver:
                     ]
                     results += [self._buffer(self._held[state]) for state in scan.states]
                     states = {node: past(state, step) for node, state in tiles.past.items()}
-                    self._sweep(self._step, partial(at, step=step), states, results)
+                    # The replay has just read its own sequences.
+                    fresh = [
+                        slot for slot in self._read_by(self._step) if slot not in self._read_by(self._replay)
+                    ]
+                    fresh += [slot for slot in tiles.key.outputs if slot.kind is Kind.SEQUENCE]
+                    ahead = [self._ahead(at, slot, step, -1 if scan.is_reversed else 1) for slot in fresh]
+                    self._sweep(self._step, partial(at, step=step), states, results, ahead)
+
+    def _ahead(self, at: Callable[..., _Reach], slot: Slot, step: Int, direction: int) -> _Reach:
+        """What to prefetch during a step: the next step, or else a share of what will be staged next."""
+        code, (reach, following) = self._code, at(slot, step + direction)
+        next_tile = (self._first + self._width) * self._steps + step * self._width
+        next_chunk = (self._first + step) * self._steps + self._next_time
+        share = code.int(code.choose(code.test(self._chunks, "==", 1), next_tile, next_chunk))
+        return reach, code.choose(
+            self._is_in_place, following, share * ITEM_SIZE[slot.dtype] + self._own(slot)[1]
+        )
+
+    def _read_by(self, graph: Graph | None) -> list[Slot]:
+        slots = (slot for node, slot in self._tiles.inputs.items() if graph and node in graph.inputs)
+        return [slot for slot in slots if slot.kind is Kind.SEQUENCE]
 
     def _replay_step(
-        self, at: Callable[[Slot], _Reach], states: dict[Node, Int], targets: Sequence[Int]
+        self, at: Callable[..., _Reach], step: Int, states: dict[Node, Int], targets: Sequence[Int]
     ) -> None:
         assert self._replay
-        self._sweep(self._replay, at, states, [*map(self._buffer, targets)])
+        ahead = [self._ahead(at, slot, step, 1) for slot in self._read_by(self._replay)]
+        self._sweep(self._replay, partial(at, step=step), states, [*map(self._buffer, targets)], ahead)
 
     def _sweep(
-        self, graph: Graph, at: Callable[[Slot], _Reach], states: dict[Node, Int], outputs: Sequence[_Reach]
+        self,
+        graph: Graph,
+        at: Callable[[Slot], _Reach],
+        states: dict[Node, Int],
+        outputs: Sequence[_Reach],
+        ahead: Sequence[_Reach],
     ) -> None:
         def reach(node: Node) -> _Reach:
             if node in states or node in self._held:
@@ -232,18 +262,23 @@ class _Driver:
 
         slots, addresses = zip(*map(reach, graph.inputs), *outputs, strict=True)
         if graph not in self._sweeps:
-            self._sweeps[graph] = Sweep(self._unit, graph, self._compute, slots)
-        self._sweeps[graph].run(self._code, self._part, addresses, 0, self._width)
+            self._sweeps[graph] = Sweep(
+                self._unit, graph, self._compute, slots, ahead=[slot.dtype for slot, _ in ahead]
+            )
+        self._sweeps[graph].run(
+            self._code, self._part, [*addresses, *(address for _, address in ahead)], 0, self._width
+        )
 
     def _length_of(self, chunk: Int) -> Int:
         return self._chunk.at_most(self._steps - chunk * self._chunk)
 
     @contextmanager
     def _staging(
-        self, chunk: Int, read: Sequence[Node], written: Sequence[Slot]
+        self, chunk: Int, direction: int, read: Sequence[Node], written: Sequence[Slot]
     ) -> Iterator[Callable[..., _Reach]]:
         """Makes a chunk of the sequences reachable, through a function of a slot and a step."""
         code, time = self._code, chunk * self._chunk
+        self._next_time = time + self._chunk * direction
         stride = code.int(code.choose(self._is_in_place, self._inner, self._pitch))
         starts = {
             slot: code.int(

@@ -13,6 +13,7 @@ from gradsmith.kernels.cpu.code import Code, Int, Variable
 from gradsmith.kernels.cpu.sweep import Unit
 from gradsmith.kernels.cpu.vector import F32, F64, I16, Vec
 
+_SIDES = (8, 4, 1)
 _ELEMENTS = {2: I16, 4: F32, 8: F64}
 # (element of the tile, step) -> an address
 _Place = Callable[[Int, Int], Int]
@@ -32,7 +33,7 @@ def function(unit: Unit, item: int, to_buffer: bool) -> Code:
                 lambda index, step: sequence + ((first + index) * steps + time + step) * item,
                 in_buffer,
             ]
-            _transpose(code, element, places, to_buffer, (zero, width), (zero, count), (8, 4, 1))
+            _transpose(code, element, places, to_buffer, (zero, width), (zero, count), _SIDES)
         with otherwise:
             length = Variable(code, 0)
             with code.each(0, width, length) as index:
@@ -67,7 +68,12 @@ def _transpose(
     """A rectangle in squares of the first of `sides`, and what is left of it in smaller ones."""
     (side, *smaller), (in_sequence, in_buffer) = sides, places
     index_end, step_end = (stop - (stop - start) % side for start, stop in (indexes, steps))
-    with code.each(indexes[0], index_end, side) as index, code.each(steps[0], step_end, side) as step:
+    # The largest squares follow the sequence's memory. What is left has few steps, which make a poor inner
+    # loop.
+    order = 1 if side == _SIDES[0] else -1
+    outer, inner = ((indexes[0], index_end), (steps[0], step_end))[::order]
+    with code.each(*outer, side) as slow, code.each(*inner, side) as fast:
+        index, step = (slow, fast)[::order]
         ends = (
             [in_sequence(index + i, step) for i in range(side)],
             [in_buffer(index, step + i) for i in range(side)],
