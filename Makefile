@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: test lint test-main test-mxnet test-peers test-install test-gpu compile-gpu bench-gpu demo bench clean
-.PHONY: test-torch-range test-lower-bounds test-aarch64 test-windows
+.PHONY: bench-scans test-torch-range test-lower-bounds test-aarch64 test-windows
 
 test: lint test-main test-mxnet
 
@@ -46,8 +46,11 @@ compile-gpu: .venv/gpu.done
 demo: .venv/demo.done
 	$(BIN)/python examples/binary_digits.py
 
+bench-scans: .venv-peers/peers.done
+	.venv-peers/bin/python -m benchmarks.scans
+
 bench: .venv/main.done
-	set -e; for name in ops overhead layouts training scale; do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in ops quantisers overhead layouts training scale; do $(BIN)/python -m benchmarks.$$name; done
 
 .venv/%.done: requirements/%.txt requirements/common.txt requirements/gpu.txt pyproject.toml
 	$(install)

@@ -14,10 +14,13 @@ from gradsmith.tools.plot.plotting import draw_curves
 PAGE = Path(__file__).parent.parent / "docs" / "catalogue.md"
 GROUPS = {
     "quantisers": "Quantisers",
+    "scaled": "Quantisers with a scale from the data",
     "shapers": "Gradient shapers",
     "spikes": "Spikes",
+    "neurons": "Scans",
     "activations": "Activations",
     "compression": "Compression",
+    "others": "A normalisation and a loss",
 }
 COLUMNS = 6
 

@@ -36,3 +36,11 @@ def test_the_four_bit_net_learns_its_step_sizes(printed_by):
     assert accuracy(text) >= 97
     low, high = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", text).groups())
     assert high - low > 0.01
+
+
+def test_the_spiking_net_learns_its_decays_and_thresholds(printed_by):
+    text = printed_by("adaptive_neuron")
+    assert accuracy(text) >= 95
+    ranges = re.findall(r"from ([\d.]+) to ([\d.]+)\.", text)
+    assert [float(high) - float(low) > 0.02 for low, high in ranges] == [True, True]
+    assert text.count("A training step with") == 2

@@ -86,7 +86,21 @@ def snake_gradients(dy, x, alpha):
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554804934, 1.6732632423543772848
 RANGE = (("qmin", -4), ("qmax", 3))
+
+
+def focal(x, t):
+    entropy = t * mp.log1p(mp.exp(-x)) + (1 - t) * mp.log1p(mp.exp(x))
+    return (t / 4 + (1 - t) * 3 / 4) * entropy * (t * logistic(-x) + (1 - t) * logistic(x)) ** 2
+
+
 RECORDS = {
+    "focal_loss": Record(focal, others=((0, 1, 0.25),)),
+    "jump_relu": Record(
+        lambda x, t: x * (x > t),
+        lambda dy, x, t: [dy * (x > t), -dy * t * 2 * (abs(x - t) < 0.25)],
+        others=((0.5, 1, 3),),
+        options=(("bandwidth", 0.5),),
+    ),
     "sign_ste": sloped(sign, lambda x: abs(x) <= 1),
     "lower_bound": Record(max, lambda dy, x, bound: [bounded(dy, x, bound), 0], ([0.5, -1, 0],)),
     "rbf": Record(lambda x: mp.exp(-x * x)),

@@ -9,6 +9,7 @@ import pytest
 import gradsmith as gs
 from tests.conformance.backend import assert_close, assert_equal, f32
 from tests.conformance.catalogue import RECORDS
+from tests.conformance.test_catalogue_beyond_elements import NAMES
 
 pytestmark = pytest.mark.needs("catalogue")
 
@@ -85,4 +86,4 @@ def test_stochastic_round_is_unbiased(backend):
 
 
 def test_every_op_has_a_record():
-    assert {name.split()[0] for name in RECORDS} | {"stochastic_round"} == set(gs.ops.__all__)
+    assert {name.split()[0] for name in RECORDS} | {"stochastic_round", *NAMES} == set(gs.ops.__all__)

@@ -35,6 +35,7 @@ class Opened(NamedTuple):
     rule: Function | None = None
     # Where `forward` takes other parameters than `call`.
     signature: inspect.Signature | None = None
+    widens: bool = False  # whether it is an op of ours with `widen=True`
 
 
 class RuleCall(NamedTuple):

@@ -14,7 +14,7 @@ FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
 class Description:
-    """A tensor that a layer is to own. `dtype` is the name of a float dtype, or None for the framework's default."""
+    """A tensor that a layer is to own. Its dtype is a float's name, or None for the framework's default."""
 
     def __init__(self, value: Any, shape: int | Sequence[int] | None, axis: int | None, dtype: Any):
         self._kind = f"`gs.{type(self).__name__}`"

@@ -6,6 +6,7 @@ from gradsmith.ops.activations import (
     geglu,
     gelu,
     hard_swish,
+    jump_relu,
     leaky_relu,
     mish,
     prelu,
@@ -18,6 +19,8 @@ from gradsmith.ops.activations import (
     swiglu,
 )
 from gradsmith.ops.compression import gaussian_likelihood, lower_bound, upper_bound
+from gradsmith.ops.neurons import adaptive_lif, lif, linear_recurrence, synaptic_lif
+from gradsmith.ops.others import focal_loss, rms_norm
 from gradsmith.ops.quantisers import (
     approx_sign,
     ceil_ste,
@@ -36,6 +39,15 @@ from gradsmith.ops.quantisers import (
     ternary_ste,
     trunc_ste,
 )
+from gradsmith.ops.scaled import (
+    absmax_quantize,
+    bitnet_weight,
+    minmax_quantize,
+    mx_quantize,
+    nf4_quantize,
+    nvfp4_quantize,
+    xnor_weight,
+)
 from gradsmith.ops.shapers import clip_grad, reverse_grad, scale_grad
 from gradsmith.ops.spikes import (
     spike_atan,
@@ -50,7 +62,10 @@ from gradsmith.ops.spikes import (
 )
 
 __all__ = [
+    "absmax_quantize",
+    "adaptive_lif",
     "approx_sign",
+    "bitnet_weight",
     "ceil_ste",
     "clip_grad",
     "clip_ste",
@@ -60,19 +75,28 @@ __all__ = [
     "fake_quantize",
     "float_quantize",
     "floor_ste",
+    "focal_loss",
     "gaussian_likelihood",
     "geglu",
     "gelu",
     "hard_swish",
+    "jump_relu",
     "leaky_relu",
+    "lif",
+    "linear_recurrence",
     "lower_bound",
     "lsq",
+    "minmax_quantize",
     "mish",
+    "mx_quantize",
+    "nf4_quantize",
+    "nvfp4_quantize",
     "pact",
     "prelu",
     "qrelu",
     "rbf",
     "reverse_grad",
+    "rms_norm",
     "round_ste",
     "rrelu",
     "scale_grad",
@@ -93,11 +117,14 @@ __all__ = [
     "stochastic_round",
     "swiglu",
     "swish_sign",
+    "synaptic_lif",
     "ternary_ste",
     "trunc_ste",
     "upper_bound",
+    "xnor_weight",
 ]
 
 # Pickles name an op by its module, and only this one is public.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    _op = globals()[_name]
+    _op.__module__ = getattr(_op, "step", _op).__module__ = __name__

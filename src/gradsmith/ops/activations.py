@@ -193,3 +193,19 @@ def dynamic_tanh(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor) -> Tens
     From Zhu et al., "Transformers without Normalization" (2025).
     """
     return weight * gs.tanh(alpha * x) + bias
+
+
+@op
+def jump_relu(x: Tensor, threshold: Tensor, *, bandwidth: float = 0.001) -> Tensor:
+    """x where x > threshold, else 0, with a gradient that can learn the threshold.
+
+    `dy` passes where x > threshold. `threshold` gets -dy threshold / bandwidth where x is within bandwidth /
+    2 of it. From Rajamanoharan et al., "Jumping Ahead" (2024).
+    """
+    return gs.where(x > threshold, x, 0)
+
+
+@jump_relu.grad
+def _(dy: Tensor, x: Tensor, threshold: Tensor, *, bandwidth: float) -> tuple[Tensor, Tensor]:
+    is_near = abs(x - threshold) < bandwidth / 2
+    return gs.where(x > threshold, dy, 0), gs.where(is_near, -dy * (threshold / bandwidth), 0)

@@ -117,7 +117,7 @@ def _(dy: Tensor, x: Tensor, threshold: Tensor, *, clip: float | None) -> tuple[
     return dy if clip is None else gs.where(abs(x) <= clip, dy, 0), None
 
 
-def _top_level(name: str, bits: Tensor) -> Tensor:
+def top_level(name: str, bits: Tensor) -> Tensor:
     if bits is None or isinstance(bits, str) or (isinstance(bits, int) and not 1 <= bits <= 64):
         raise GradsmithError(f"`{name}` got `bits={bits!r}`.\nPass a number of bits from 1 to 64.")
     return 2**bits - 1
@@ -129,7 +129,7 @@ def dorefa(x: Tensor, *, bits: int = 2) -> Tensor:
 
     From Zhou et al., "DoReFa-Net" (2016).
     """
-    steps, clipped = _top_level("dorefa", bits), gs.clip(x, 0, 1)
+    steps, clipped = top_level("dorefa", bits), gs.clip(x, 0, 1)
     return gs.surrogate(gs.round(steps * clipped) / steps, clipped)
 
 
@@ -140,7 +140,7 @@ def pact(x: Tensor, alpha: Tensor, *, bits: int = 4) -> Tensor:
     `dy` passes to x where 0 <= x < alpha, and to `alpha` where x >= alpha.
     From Choi et al., "PACT: Parameterized Clipping Activation for Quantized Neural Networks" (2018).
     """
-    steps = _top_level("pact", bits)
+    steps = top_level("pact", bits)
     return gs.where(alpha == 0, 0, alpha * (gs.round(steps * (gs.clip(x, 0, alpha) / alpha)) / steps))
 
 
@@ -206,12 +206,12 @@ def qrelu(x: Tensor, *, bits: int, beta: float) -> Tensor:
     where the paper's would change.
     From Ballé et al., "Integer Networks for Data Compression with Latent-Variable Models" (2019).
     """
-    return gs.clip(x, 0, _top_level("qrelu", bits))
+    return gs.clip(x, 0, top_level("qrelu", bits))
 
 
 @qrelu.grad
 def _(dy: Tensor, x: Tensor, *, bits: int, beta: float) -> Tensor:
-    top = _top_level("qrelu", bits)
+    top = top_level("qrelu", bits)
     fade = gs.exp(-((0.9943258522851727 * abs(2 * x / top - 1)) ** beta))
     return gs.where((x >= 0) & (x <= top), dy, dy * fade)
 

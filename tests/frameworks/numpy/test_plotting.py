@@ -73,4 +73,4 @@ def test_every_op_of_the_catalogue_has_finite_curves(name):
 def test_the_catalogue_page_is_current():
     text = catalogue_page.PAGE.read_text(encoding="utf-8")
     assert catalogue_page.page() == text, "run scripts/catalogue_page.py"
-    assert all(f"| `{name}(x" in text or f"| `{name}(gate" in text for name in gs.ops.__all__)
+    assert all(f"| `{name}(" in text for name in gs.ops.__all__)

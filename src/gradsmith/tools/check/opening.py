@@ -171,7 +171,10 @@ class Bench(Undo):
                 adapter.seed(0)
         opened = adapter.open(given)
         if isinstance(given, Op):
-            return opened._replace(forward=given._definition.function, rule=given._definition.rule)
+            definition = given._definition
+            return opened._replace(
+                forward=definition.function, rule=definition.step.rule, widens=definition.widens
+            )
         return opened
 
     def _subject(

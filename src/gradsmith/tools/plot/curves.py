@@ -20,6 +20,9 @@ _TYPICAL: dict[object, dict[str, float]] = {
     ops.clip_ste: {"low": -1.0},
     ops.fake_quantize: {"scale": 0.5, "qmin": -4, "qmax": 3},
     ops.gaussian_likelihood: {"mean": 0.0},
+    ops.absmax_quantize: {"bits": 3},
+    ops.jump_relu: {"bandwidth": 1.0},
+    ops.linear_recurrence: {"h": 0.5},
     ops.lsq: {"scale": 0.5, "qmin": -4, "qmax": 3},
     ops.pact: {"alpha": 3.0},
     ops.prelu: {"weight": 0.25},
@@ -34,40 +37,49 @@ class Curves(NamedTuple):
     axis: str
     x: NDArray[np.float64]
     value: NDArray[np.float64]
-    gradients: dict[str, NDArray[np.float64]]
+    gradients: dict[str, NDArray[np.float64]]  # by label. Any further results come first
 
 
 def sample(definition: Definition, given: Mapping[str, Any]) -> Curves:
-    signature = definition.signature
-    axis, *others = signature.inputs
-    settings = _settings(definition, given)
-    x = np.linspace(-_REACH, _REACH, _POINTS + 1)
+    """For a scan, the curves are those of one step. An op with reductions sees the whole range as one row."""
+    step = definition.step
+    axis, *others = step.signature.inputs
+    settings = _settings(step, {**_TYPICAL.get(definition.op, {}), **given})
+    program, _ = step.bind((0.0,), settings)
+    x, rows = np.linspace(-_REACH, _REACH, _POINTS + 1), (1,) * program.reduces
     # In full, so that their gradients are not summed.
-    arguments = {**settings, axis: x, **{name: np.full_like(x, settings[name]) for name in others}}
-    state = np.random.get_state()
+    inputs = {axis: x, **{name: np.full_like(x, settings[name]) for name in others}}
+    arguments = {**settings, **{name: array.reshape(*rows, -1) for name, array in inputs.items()}}
+    state, count = np.random.get_state(), len(program.graph.outputs)
 
-    def with_one_draw(function: Any, *args: Any) -> Any:
+    def with_one_draw(function: Any, *args: Any) -> list[Any]:
         np.random.seed(0)
         try:
-            return function(definition, *args, (), arguments)
+            found = function(step, *args, (), arguments)
         finally:
             np.random.set_state(state)
+        return [None if one is None else one.ravel() for one in (found if type(found) is tuple else [found])]
 
-    gradients = {}
-    for name, up, down in zip(
-        signature.inputs, *(with_one_draw(ENTRY.vjp, dy) for dy in (1, -1)), strict=True
-    ):
-        if up is not None:
-            gradients[f"d{name} for dy = 1"] = up
-            if not np.array_equal(down, -up, equal_nan=True):
-                gradients[f"d{name} for dy = -1"] = down
+    def gradients_for(index: int, dy: int) -> list[Any]:
+        dys = tuple(dy if other == index else None for other in range(count))
+        return with_one_draw(ENTRY.vjp, dys if program.is_tuple else dy)
+
+    value, *further = with_one_draw(ENTRY.apply)
+    curves = {f"result {index}": result for index, result in enumerate(further, 1)}
+    for index in range(count):
+        dy = f"dy[{index}]" if program.is_tuple else "dy"
+        # For a further result, only the first input's gradient, or the picture would be too full to read.
+        names = [axis] if index else inputs
+        for name, up, down in zip(names, gradients_for(index, 1), gradients_for(index, -1), strict=False):
+            if up is not None:
+                curves[f"d{name} for {dy} = 1"] = up
+                if not np.array_equal(down, -up, equal_nan=True):
+                    curves[f"d{name} for {dy} = -1"] = down
     typical = {name: np.array(settings[name], np.float32) for name in others}
-    explained = ENTRY.explain(definition, (np.zeros(_POINTS, np.float32),), {**settings, **typical})
-    formulas = explained.rpartition("\npath:")[0]
-    call = (
-        f"{definition.name}({', '.join([axis, *(f'{name}={value!r}' for name, value in settings.items())])})"
-    )
-    return Curves(call, formulas, axis, x, with_one_draw(ENTRY.apply), gradients)
+    explained = ENTRY.explain(definition, (np.zeros((*rows, _POINTS), np.float32),), {**settings, **typical})
+    listed = ", ".join([axis, *(f"{name}={setting!r}" for name, setting in settings.items())])
+    call = f"{definition.name}{'' if step is definition else '.step'}({listed})"
+    return Curves(call, explained.rpartition("\npath:")[0], axis, x, value, curves)
 
 
 def _settings(definition: Definition, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,7 +87,7 @@ def _settings(definition: Definition, given: Mapping[str, Any]) -> dict[str, Any
     signature.check_known(given)
     axis = signature.inputs[0]
     settings = {name: 1 if value is REQUIRED else value for name, value in signature.defaults.items()}
-    settings.update({**_TYPICAL.get(definition.op, {}), **given})
+    settings.update(given)
     for name in signature.inputs:
         if name in given if name == axis else not isinstance(settings[name], numbers.Real):
             raise GradsmithError(

@@ -137,7 +137,8 @@ def check_dtypes(probes: Probes, findings: Findings) -> None:
             # Further results, such as a statistic, may well be wider.
             if run.dtypes[0] in FLOAT_DTYPES and run.dtypes[0] != dtype:
                 changed[dtype] = run.dtypes[0]
-    if changed:
+    # With `widen=True`, that is what the op asked for.
+    if changed and not subject.opened.widens:
         message = "The result does not keep the inputs' dtype: "
         message += ", ".join(f"{given} gives {got}" for given, got in changed.items()) + "."
         fix = "Cast to the input's dtype, as in `.to(x.dtype)`, and not to a fixed one."
