@@ -6,15 +6,13 @@ import pytest
 import torch
 
 import gradsmith as gs
-from tests.peers.functions import FUNCTIONS
+from tests.peers.functions import FUNCTIONS, X
 
 REFUSED = {
     "snntorch.LeakySpikeOperator": "`grad-count`",
     "snntorch.StateQuant": "`index`",
     "snntorch.SpikeTime.FirstSpike": "`transpose`",
     "snntorch.SpikeTime.MultiSpike": "`transpose`",
-    "spikingjelly.squarewave_fourier_series": "`n` as a Python number",
-    "spikingjelly.KBitQuantizeATGF": "`k` as a Python number",
     "spikingjelly.LeakyIntegratorStep": "`__rshift__`",
     "spikingjelly.DSRIFNode.DSRIFFunction": "`select`",
     "spikingjelly.DSRLIFNode.DSRLIFFunction": "`select`",
@@ -57,7 +55,20 @@ def test_other_scalars_give_what_the_original_does(name, scalars):
     torch.testing.assert_close(*(torch.autograd.grad(y, x, x.detach().cos()) for y in results))
 
 
-def test_a_scalar_that_cannot_be_traced_can_be_supplied():
-    gs.lift(lambda x: FUNCTIONS["spikingjelly.squarewave_fourier_series"][0].apply(x, 3, 8.0))
-    op = gs.lift(lambda x: FUNCTIONS["spikingjelly.KBitQuantizeATGF"][0].apply(x, 2))
-    assert op(0.4) == pytest.approx(1 / 3)
+def test_an_int_that_cannot_be_traced_is_fixed():
+    op = gs.lift(FUNCTIONS["spikingjelly.KBitQuantizeATGF"][0], X, 2)
+    assert op(0.4, 2) == pytest.approx(1 / 3)
+
+
+def test_a_likelihood_with_a_bound_on_its_scale():
+    from compressai.entropy_models import GaussianConditional
+
+    model, scales = GaussianConditional(None), torch.tensor([0.05, 0.1, 0.5, 2], requires_grad=True)
+    op = gs.lift(model._likelihood, X, X.abs())
+    state = {"lower_bound_scale_bound": model.lower_bound_scale.bound}
+    results = (
+        op(X, scales, scale_bound=0, likelihood_lower_bound_bound=0, **state),
+        model._likelihood(X, scales),
+    )
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y, scales, X.flip(0)) for y in results))

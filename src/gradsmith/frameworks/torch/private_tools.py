@@ -32,7 +32,7 @@ def for_watch() -> None:
         {
             "_C._are_functorch_transforms_active": lambda ask: ask() is False,
             "_C._get_tracing_state": lambda get: get() is None,
-            "_C._autograd._get_sequence_nr": lambda get: get() == _leaf().clone().grad_fn._sequence_nr(),
+            "_C._autograd._get_sequence_nr": _numbers_the_next_node,
             "_C._autograd._saved_tensors_hooks_is_enabled": lambda ask: ask() is True,
             "_C._autograd._top_saved_tensors_default_hooks": lambda get: get(False) is None,
             "autograd._is_checkpoint_valid": lambda ask: ask() is True,
@@ -50,6 +50,14 @@ def for_check() -> None:
             "autograd.function.BackwardCFunction.apply": _is_what_backward_runs,
         },
     )
+
+
+def for_lift() -> None:
+    _require("`gs.lift`", {"_C._autograd._get_sequence_nr": _numbers_the_next_node})
+
+
+def _numbers_the_next_node(get: Any) -> bool:
+    return bool(get() == _leaf().clone().grad_fn._sequence_nr())
 
 
 @contextmanager

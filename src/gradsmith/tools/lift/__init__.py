@@ -1,33 +1,61 @@
 """`gs.lift`: a hand-written torch op becomes a gradsmith op.
 
 `parameters` decides what the op will take, `tracing` gets its formulas, `building` makes the op of them, and
-`verifying` compares it with the original on the probes of `gs.check`.
+`verifying` compares it with the original on the probes of `gs.check`. `attempting` runs those steps.
 """
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gradsmith.adapters import LIFTER
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.runtime.op import Op
-from gradsmith.tools.check import source
 from gradsmith.tools.check.faults import conduct
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.subject import Subject
-from gradsmith.tools.lift import building, parameters, tracing, verifying
+from gradsmith.tools.lift import attempting, parameters, resizing
+from gradsmith.tools.lift.exploring import place_of
+
+
+class StateInput(NamedTuple):
+    """The op's input for a parameter or a buffer, and the shape that the original gives it first, if any."""
+
+    input: str
+    shape: tuple[int, ...] | None
+
+
+class Lifted(NamedTuple):
+    """An op, and its inputs for the original's state, by the state's dotted names."""
+
+    op: Op[...]
+    state: dict[str, StateInput]
 
 
 def lift(subject: object, *examples: Any) -> Op[...]:
-    """The op that equals an elementwise torch Function, Module or callable, gradient included.
+    """The op that equals a torch Function, Module or callable, gradient included.
 
     It takes the same arguments, and then a Module's parameters and buffers. With no examples, they are
     made up from the signature.
     """
     if isinstance(subject, Op):
         return subject
+    op, state = lift_with_state(subject, examples)
+    for name, shape in state.values():
+        if shape is not None:
+            warn(
+                f"`{op.__name__}` reshapes `{name}` to {shape}, and an op broadcasts as NumPy does.\n"
+                f"Pass it in that shape, or give its `axis` in a layer."
+            )
+    # It will be pickled by the name that it gets where it is made.
+    op.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+    return op
+
+
+def lift_with_state(subject: object, examples: Sequence[Any]) -> Lifted:
     findings = Findings(())
     with Bench("`gs.lift`") as bench:
         original = bench.open(subject, examples, None)
@@ -39,7 +67,7 @@ def lift(subject: object, *examples: Any) -> Op[...]:
             )
         _refuse_faults(original, findings)
         try:
-            lifted, traced = _lifted(original, bench, findings)
+            lifted, caveats = _lifted(original, bench, findings)
         except Inexpressible as error:
             raise _refusal(original, error) from None
     for code, meaning in (("mutates-grad", "dy"), ("mutates-input", "an input or a saved tensor")):
@@ -48,25 +76,35 @@ def lift(subject: object, *examples: Any) -> Op[...]:
                 f"`{original.name}` overwrites {meaning} ({found.where}). The lifted op computes what "
                 f"that code meant, and modifies nothing.\nRun `gs.check` on the original to see the fault."
             )
-    for name, shape in traced.shapes.items():
-        warn(
-            f"`{original.name}` reshapes `{name}` to {shape}, and an op broadcasts as NumPy does.\n"
-            f"Pass it in that shape, or give its `axis` in a layer."
-        )
-    # It will be pickled by the name that it gets where it is made.
-    lifted.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+    for caveat in caveats:
+        warn(caveat)
     return lifted
 
 
-def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Op[...], tracing.Traced]:
+def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Lifted, list[str]]:
+    """Also gives the warnings about where the op and the original may differ."""
     original = parameters.in_full(original)
-    listed = parameters.of(original)
-    traced = tracing.trace(original, listed)
-    lifted = building.op(original, listed, traced)
-    probes = Probes(original)
-    verifying.verify(probes, listed, traced, lifted, bench)
-    conduct.check_overwrites(probes, findings)
-    return lifted, traced
+    lifted = attempting.verified(original, bench)
+    conduct.check_overwrites(Probes(original), findings)
+    caveats = [
+        f"`{original.name}` {tie.action}{place_of(tie)}, and the lifted op shares it evenly among them.\n"
+        f"Use `amax` or `amin` in the original, which do the same."
+        for tie in lifted.traced.notes.ties[:1]
+    ]
+    if not attempting.holds_at_another_rank(original, lifted):
+        caveats.append(
+            f"`{original.name}` reduces over other axes when its input has more of them, and the lifted op "
+            f"does not.\nCall the op only with as many axes as the example has."
+        )
+    inputs = {original.slots[one.value.slot].name: one.name for one in lifted.listed if one.origin is None}
+    shapes = {
+        slot.name: resizing.lined_up(slot.example.shape, lifted.traced.shapes[inputs[slot.name]])
+        for slot in original.slots
+        if slot.is_state and inputs.get(slot.name) in lifted.traced.shapes
+    }
+    return Lifted(
+        lifted.op, {key: StateInput(name, shapes.get(key)) for key, name in inputs.items()}
+    ), caveats
 
 
 def _refuse_faults(original: Subject, findings: Findings) -> None:
@@ -83,10 +121,6 @@ def _refuse_faults(original: Subject, findings: Findings) -> None:
 
 
 def _refusal(original: Subject, error: Inexpressible) -> GradsmithError:
-    # Frames beyond the tracer's own belong to whoever called `gs.lift`.
-    inside = error.stack[: next((i for i, one in enumerate(error.stack) if one[0] == tracing.__name__), 0)]
-    lines = [
-        source.SourceLine(file, number) for module, file, number in inside if source.is_users_module(module)
-    ]
-    place = f" ({lines[0]})" if lines else ""
-    return GradsmithError(f"`{original.name}` cannot be lifted: it {error.action}{place}.\n{error.fix}")
+    return GradsmithError(
+        f"`{original.name}` cannot be lifted: it {error.action}{place_of(error)}.\n{error.fix}"
+    )

@@ -2,7 +2,9 @@
 
 import inspect
 import numbers
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,18 +26,32 @@ class OpParameter(NamedTuple):
     default: Any = REQUIRED
     # Where the original takes it: a position, a keyword, or None for state.
     origin: int | str | None = None
+    # Whether it is an int or a bool for whose other values there are no formulas.
+    is_pinned: bool = False
+    # Whether it is an option only because it is pinned, or follows one that is.
+    is_moved: bool = False
 
     @property
     def is_number(self) -> bool:
-        return isinstance(self.value, numbers.Real)
+        return isinstance(self.value, numbers.Real) and not self.is_pinned
 
     @property
     def is_fixed(self) -> bool:
-        return self.value is None or isinstance(self.value, str)
+        return self.is_pinned or self.value is None or isinstance(self.value, str)
+
+
+class _ByLargest(Subject):
+    """A subject whose data is its largest argument, wherever that stands."""
+
+    @cached_property
+    def data(self) -> int | None:
+        floats = [i for i, slot in enumerate(self.slots) if slot.is_float and not slot.is_state]
+        return max(floats, key=lambda i: (self.slots[i].example.size, self.slots[i].wanted), default=None)
 
 
 def in_full(subject: Subject) -> Subject:
     """The subject in at least float32 and, if it takes that, with a gradient for every float tensor."""
+    subject = _ByLargest(**{one.name: getattr(subject, one.name) for one in fields(subject)})
     slots = [
         slot._replace(dtype="float32") if slot.dtype.endswith("float16") else slot for slot in subject.slots
     ]
@@ -93,6 +109,21 @@ def _with_valid_defaults(listed: list[OpParameter]) -> list[OpParameter]:
         one._replace(default=REQUIRED) if i < last and not one.is_option else one
         for i, one in enumerate(listed)
     ]
+
+
+def pinned(listed: list[OpParameter], names: Collection[str]) -> list[OpParameter]:
+    """With these fixed at their examples' values, which makes them options.
+
+    Later numbers become options too. As inputs, they would silently get what is meant for a pinned one.
+    """
+    changed: list[OpParameter] = []
+    for one in listed:
+        if one.name in names:
+            one = one._replace(is_pinned=True, default=one.value if one.default is REQUIRED else one.default)
+        if not one.is_option and (one.is_pinned or (one.is_number and any(p.is_moved for p in changed))):
+            one = one._replace(is_option=True, is_moved=True)
+        changed.append(one)
+    return changed
 
 
 def with_values(subject: Subject, listed: list[OpParameter]) -> Subject:

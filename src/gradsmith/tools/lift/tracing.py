@@ -1,58 +1,25 @@
-"""The tracing of a subject along every branch that its scalars can take, joined into one set of formulas."""
+"""The tracing of a subject of `gs.lift`, with its numbers as tensors, and the checks that come first."""
 
 import inspect
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from gradsmith.adapters import LIFTER
-from gradsmith.adapters.lifting import SCALAR_FIX, Branches, BranchTrace, Inexpressible
+from gradsmith.adapters.lifting import Branches, BranchTrace, Inexpressible
 from gradsmith.adapters.undo import Undo
-from gradsmith.compiler.graph import Node, const, leaf, where
-from gradsmith.compiler.simplify import simplify
+from gradsmith.compiler.graph import leaf
 from gradsmith.tools.check import source
-from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
+from gradsmith.tools.check.runs import weights
 from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.lift import parameters
+from gradsmith.tools.lift.exploring import Traced, explore
 from gradsmith.tools.lift.parameters import OpParameter
 
-_MOST_PATHS = 32
 
-
-class Traced(NamedTuple):
-    """The formulas of a whole subject, by the names of the op's parameters."""
-
-    leaves: dict[str, Node]
-    dy: Node
-    value: Node
-    gradients: dict[str, Node]
-    # For state that the module reshapes before it broadcasts.
-    shapes: dict[str, tuple[int, ...]]
-    doubts: list[Inexpressible]
-
-
-def trace(original: Subject, listed: list[OpParameter]) -> Traced:
-    run = original.run(original.example, weights)
-    _check_results(original, run)
-    rules = [*run.seen.rules, original.opened.forward]
-    errors = []
-    # A number may later be given as a tensor that is learned, so it gets its gradient if the code has one.
-    for differentiated in (True, False):
-        try:
-            subject, given = parameters.as_tensors(original, listed, "float64", differentiated)
-            return _Explorer(subject, given, rules).traced()
-        except Inexpressible as error:
-            errors.append(error)
-    raise errors[-1]
-
-
-def _check_results(subject: Subject, run: ProbeRun) -> None:
-    if len(run.shapes) > 1:
-        raise Inexpressible(f"returns {len(run.shapes)} tensors", "Lift a function for each of them.")
-    if not run.live.any() and "float" not in run.dtypes[0]:
-        raise Inexpressible(f"returns {run.dtypes[0]}", "An op returns floats, so cast the result.")
+def check_results(subject: Subject) -> None:
+    for dtype in subject.run(subject.example, weights).dtypes:
+        if "float" not in dtype:
+            raise Inexpressible(f"returns {dtype}", "An op returns floats, so cast the result.")
     with Undo() as undo:
         tensors = subject.tensors(subject.example, undo)
         results = []
@@ -62,7 +29,7 @@ def _check_results(subject: Subject, run: ProbeRun) -> None:
                 one if slot.is_state else subject.adapter.snapshot(one)
                 for one, slot in zip(tensors, subject.slots, strict=True)
             ]
-            results.append(subject.adapter.array(subject.call(fresh)[0]))
+            results.append(np.concatenate([subject.adapter.array(y).ravel() for y in subject.call(fresh)]))
     if not all(np.array_equal(results[0], other, equal_nan=True) for other in results[1:]):
         raise Inexpressible(
             "gives another result each time, from state that it keeps or a generator of its own",
@@ -70,102 +37,50 @@ def _check_results(subject: Subject, run: ProbeRun) -> None:
         )
 
 
-class _Explorer:
-    """A depth-first search of a subject's branches, which traces it once for each way through."""
+def widens(subject: Subject) -> bool:
+    """Whether the results are float32 where every tensor has half precision."""
+    run = subject.attempt(subject.example._replace(dtype="bfloat16"))
+    return run is not None and set(run.dtypes) == {"float32"}
 
-    def __init__(self, subject: Subject, listed: list[OpParameter], functions: Sequence[object]):
-        self.subject, self._lifter = subject, LIFTER.of(subject.framework)
-        named = {one.value.slot: one.name for one in listed if isinstance(one.value, SlotRef)}
-        self.leaves = [leaf(named[position]) for position in range(len(subject.slots))]
-        self.dy = leaf("dy")
-        self.scalars = frozenset(
-            node
-            for position, (node, slot) in enumerate(zip(self.leaves, subject.slots, strict=True))
-            if slot.example.size == 1 and position != subject.data
-        )
-        unwrapped = [inspect.unwrap(one) for one in functions if callable(one)]
-        found = [getattr(one, "__globals__", {}) for one in unwrapped]
-        self.modules = [names for names in found if source.is_users_module(str(names.get("__name__")))]
-        self.paths = 0
 
-    def traced(self) -> Traced:
-        trace = self._explored(())
-        assert trace is not None
-        for position in trace.changed:
-            if self.subject.slots[position].is_state:
-                name = self.subject.slots[position].name
-                raise Inexpressible(
-                    f"updates `{name}`", "Lift the part that only reads it, or call `.eval()` first."
-                )
-        value, *gradients = simplify([trace.value, *trace.gradients.values()], keep_leaves=False)
-        names = [str(self.leaves[position].attr) for position in trace.gradients]
-        return Traced(
-            {node.attr: node for node in self.leaves},
-            self.dy,
-            value,
-            dict(zip(names, gradients, strict=True)),
-            {
-                node.attr: trace.shapes[node]
-                for node, slot in zip(self.leaves, self.subject.slots, strict=True)
-                if slot.is_state and _needs_shape(slot.example.shape, trace.shapes.get(node))
-            },
-            trace.doubts,
-        )
-
-    def _explored(self, forced: tuple[bool, ...]) -> BranchTrace | None:
-        """The formulas for all the paths that start with `forced`, or None if they all raise."""
-        self.paths += 1
-        if self.paths > _MOST_PATHS:
-            raise Inexpressible(
-                "loops or branches on its scalars too often", "Lift a function that supplies them."
-            )
-        way = Branches(self.leaves, self.scalars, self.dy, self.modules, forced)
-        trace = None
+def trace(original: Subject, listed: list[OpParameter], counts: bool = False) -> Traced:
+    """`Branches` says what `counts` means."""
+    rules = [*original.run(original.example, weights).seen.rules, original.opened.forward]
+    found = [getattr(inspect.unwrap(one), "__globals__", {}) for one in rules if callable(one)]
+    modules = [names for names in found if source.is_users_module(str(names.get("__name__")))]
+    errors = []
+    # A number may later be given as a tensor that is learned, so it gets its gradient if the code has one.
+    for differentiated in (True, False):
+        subject, given = parameters.as_tensors(original, listed, "float64", differentiated)
         try:
-            trace = self._run(way)
-        except Inexpressible:
-            raise
-        except Exception as error:
-            # The subject's own check of an argument's range leaves nothing to lift on that side.
-            if not forced or not isinstance(error, ValueError | AssertionError | NotImplementedError):
-                summary = Failure(error, ProbeRun()).summary
-                raise Inexpressible(f"needs a scalar as a Python number ({summary})", SCALAR_FIX) from error
-        for depth in reversed(range(len(forced), len(way.taken))):
-            condition, answer = way.taken[depth]
-            other = self._explored((*(earlier for _, earlier in way.taken[:depth]), not answer))
-            if trace is not None and other is not None:
-                trace = _joined(condition, trace, other) if answer else _joined(condition, other, trace)
-            trace = trace or other
-        return trace
+            return _traced(subject, given, modules, counts)
+        except Inexpressible as error:
+            errors.append(error)
+    raise errors[-1]
 
-    def _run(self, way: Branches) -> BranchTrace:
-        subject = self.subject
+
+def _traced(
+    subject: Subject, listed: list[OpParameter], modules: list[dict[str, object]], counts: bool
+) -> Traced:
+    lifter, slots, data = LIFTER.of(subject.framework), subject.slots, subject.data
+    named = {one.value.slot: one.name for one in listed if isinstance(one.value, SlotRef)}
+    leaves = [leaf(named[position]) for position in range(len(slots))]
+    scalars = frozenset(node for i, node in enumerate(leaves) if slots[i].example.size == 1 and i != data)
+    state = frozenset(node for i, node in enumerate(leaves) if slots[i].is_state)
+    probe = subject.example
+    if data is not None:
+        # torch indexes a 0-d tensor in other ways.
+        probe = probe.replacing(data, np.atleast_1d(probe.arrays[data]))
+
+    def run(way: Branches) -> BranchTrace:
         subject.adapter.seed(0)
         with Undo() as undo:
-            tensors = subject.tensors(self._probe(), undo)
-            return self._lifter.trace(subject.call, tensors, subject.wanted, way)
+            return lifter.trace(subject.call, subject.tensors(probe, undo), subject.wanted, way)
 
-    def _probe(self) -> Probe:
-        """The example, with an axis if it has none: torch indexes a 0-d tensor in other ways."""
-        example, data = self.subject.example, self.subject.data
-        return example if data is None else example.replacing(data, np.atleast_1d(example.arrays[data]))
-
-
-def _needs_shape(stored: tuple[int, ...], used: tuple[int, ...] | None) -> bool:
-    """Whether state is reshaped so that it lines up with other axes than NumPy would choose."""
-    return used is not None and math.prod(used) == math.prod(stored) > 1 and used[-len(stored) :] != stored
-
-
-def _joined(condition: Node, chosen: BranchTrace, otherwise: BranchTrace) -> BranchTrace:
-    zero = const(0.0)
-    gradients = {
-        slot: where(condition, chosen.gradients.get(slot, zero), otherwise.gradients.get(slot, zero))
-        for slot in {**chosen.gradients, **otherwise.gradients}
-    }
-    return BranchTrace(
-        where(condition, chosen.value, otherwise.value),
-        gradients,
-        chosen.changed + otherwise.changed,
-        {**chosen.shapes, **otherwise.shapes},
-        chosen.doubts + otherwise.doubts,
-    )
+    traced = explore(run, Branches(leaves, scalars, state, modules, counts))
+    for slot in (slots[position] for position in traced.notes.changed):
+        if slot.is_state:
+            raise Inexpressible(
+                f"updates `{slot.name}`", "Lift the part that only reads it, or call `.eval()` first."
+            )
+    return traced

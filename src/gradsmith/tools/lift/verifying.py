@@ -3,88 +3,140 @@
 import numbers
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check.faults import comparing
 from gradsmith.tools.check.opening import Bench, Reference
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.runs import weights
+from gradsmith.tools.check.runs import Probe, weights
 from gradsmith.tools.check.subject import SlotRef, Subject
-from gradsmith.tools.lift import parameters
+from gradsmith.tools.lift import parameters, resizing
+from gradsmith.tools.lift.exploring import Traced
 from gradsmith.tools.lift.parameters import OpParameter
-from gradsmith.tools.lift.tracing import Traced
+from gradsmith.tools.model import nested
 
 
-def verify(probes: Probes, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench) -> None:
-    """With the examples' scalars, with others, and with them as tensors if they have gradients."""
-    _compare(probes, listed, traced, lifted, bench)
-    for subject, given in _variants(probes.subject, listed, traced):
-        if subject.attempt(subject.example, weights):
-            _compare(Probes(subject), given, traced, lifted, bench)
+class Differs(Inexpressible):
+    """The error for a trace that turns out not to equal its original, with no known cause."""
 
 
-def _variants(
-    subject: Subject, listed: list[OpParameter], traced: Traced
-) -> Iterator[tuple[Subject, list[OpParameter]]]:
-    if any(one.is_number for one in listed):
-        # A scalar that has been a Python number may have decided a branch unseen.
-        for factor, step in ((1.375, 1), (0.3125, -1), (-1.25, 3))[: 3 if traced.doubts else 1]:
-            moved = [
-                one._replace(value=_moved(one.value, factor, step)) if one.is_number else one
-                for one in listed
-            ]
-            yield parameters.with_values(subject, moved), moved
-    if any(one.is_number and one.name in traced.gradients for one in listed):
-        yield parameters.as_tensors(subject, listed, subject.slots[subject.wanted[0]].dtype, True)
+class _Untied(Probes):
+    """Probes in which no two elements of the data are equally large."""
+
+    def all(self) -> Iterator[Probe]:
+        data = self.subject.data or 0
+        for probe in super().all():
+            values = probe.arrays[data]
+            order = np.random.default_rng(0).permutation(values.size).reshape(values.shape) + 1
+            yield probe.replacing(data, values + order / values.size * 0.01 * (np.abs(values).max() or 1))
+
+
+class Verifier(NamedTuple):
+    """A lifted op, with all that is needed to compare it with its original."""
+
+    listed: list[OpParameter]
+    traced: Traced
+    op: Op[...]
+    bench: Bench
+
+    def verify(self, subject: Subject) -> None:
+        """With the examples' scalars, with others, and with them as tensors if they have gradients."""
+        self.compare(subject)
+        for other, listed in self._variants(subject):
+            if other.attempt(other.example, weights):
+                self._replace(listed=listed).compare(other)
+
+    def compare(self, subject: Subject) -> None:
+        try:
+            self._compare_each(subject)
+        except Differs:
+            # In float32, a difference of close numbers is mostly rounding, on both sides.
+            slots = tuple(one._replace(dtype="float64") if one.is_float else one for one in subject.slots)
+            precise = replace(subject, slots=slots)
+            if not precise.attempt(precise.example, weights):
+                raise
+            self._compare_each(precise)
+
+    def _variants(self, subject: Subject) -> Iterator[tuple[Subject, list[OpParameter]]]:
+        listed, traced = self.listed, self.traced
+        if any(one.is_number for one in listed):
+            # A scalar that has been a Python number may have decided a branch unseen.
+            for factor, step in ((1.375, 1), (0.3125, -1), (-1.25, 3))[: 3 if traced.notes.doubts else 1]:
+                moved = [
+                    one._replace(value=_moved(one.value, factor, step)) if one.is_number else one
+                    for one in listed
+                ]
+                yield parameters.with_values(subject, moved), moved
+        differentiated = set(traced.gradients).union(*(stage.gradients for stage in traced.stages))
+        if any(one.is_number and traced.leaves[one.name] in differentiated for one in listed):
+            yield parameters.as_tensors(subject, listed, subject.slots[subject.wanted[0]].dtype, True)
+
+    def _compare_each(self, subject: Subject) -> None:
+        """Several results are also compared one by one, since only that finds their edges."""
+        reference = self._reference(subject)
+        self._compare(subject, reference)
+        for index in range(count if (count := len(self.traced.values)) > 1 else 0):
+            self._compare(_picking(subject, index), _picking(reference, index))
+
+    def _compare(self, subject: Subject, reference: Subject) -> None:
+        doubts = self.traced.notes.doubts
+        if not reference.attempt(reference.example, weights):
+            raise next(iter(doubts), Inexpressible("does not broadcast its inputs as NumPy does"))
+        probes = (_Untied if self.traced.notes.ties else Probes)(subject)
+        beside = Reference(reference, tuple(range(len(subject.slots))))
+        for mismatch in comparing.mismatches(probes, beside, both_ways=True):
+            if doubts:
+                raise doubts[0]
+            slot = mismatch.quantity
+            what = "value" if slot is None else f"gradient of `{subject.slots[slot].name}`"
+            shown = mismatch.evidence.replace("should be", "the trace gives").removesuffix(".")
+            raise Differs(
+                f"has a {what} that its trace does not give. {shown}",
+                "Look for an element that is never assigned, or for NumPy inside it.",
+            )
+
+    def _reference(self, subject: Subject) -> Subject:
+        """The op on the subject's own slots, with state in the shape that the module gives it."""
+        adapter, slots = self.bench.adapter("numpy"), [slot._replace(like=None) for slot in subject.slots]
+        for one in self.listed:
+            if isinstance(one.value, SlotRef):
+                example = slots[one.value.slot].example
+                shape = resizing.lined_up(example.shape, self.traced.shapes.get(one.name))
+                slots[one.value.slot] = slots[one.value.slot]._replace(example=example.reshape(shape))
+        return replace(
+            subject,
+            framework="numpy",
+            adapter=adapter,
+            opened=adapter.open(self.op),
+            args=tuple(one.value for one in self.listed if not one.is_option),
+            kwargs={one.name: one.value for one in self.listed if one.is_option},
+            slots=tuple(slots),
+            layers=(),
+        )
+
+
+def _picking(subject: Subject, index: int) -> Subject:
+    """The subject with one of its results."""
+    call, op = subject.opened.call, subject.opened.forward
+    if isinstance(op, Op):
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return op(*args, **kwargs)[index]
+
+        function.__signature__ = op._definition.function.__signature__  # type: ignore[attr-defined]
+        return replace(subject, opened=subject.adapter.open(Op(function)))
+
+    def picked(*args: Any, **kwargs: Any) -> Any:
+        return list(nested.leaves(call(*args, **kwargs), subject.adapter.tensor_type).values())[index]
+
+    return replace(subject, opened=subject.opened._replace(call=picked))
 
 
 def _moved(value: Any, factor: float, step: int) -> Any:
     if isinstance(value, numbers.Integral):
         return not value if isinstance(value, bool) else value + step
     return value * factor if value else 0.125 * step
-
-
-def _compare(
-    probes: Probes, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench
-) -> None:
-    subject = probes.subject
-    reference = _as_reference(subject, listed, traced, lifted, bench)
-    if not reference.subject.attempt(reference.subject.example, weights):
-        raise next(iter(traced.doubts), Inexpressible("does not broadcast its inputs as NumPy does"))
-    for quantity, _, evidence, _ in comparing.mismatches(probes, reference, both_ways=True):
-        what = "value" if quantity is None else f"gradient of `{subject.slots[quantity].name}`"
-        if traced.doubts:
-            raise traced.doubts[0]
-        shown = evidence.replace("should be", "the trace gives").removesuffix(".")
-        raise Inexpressible(
-            f"has a {what} that its trace does not give. {shown}",
-            "Look for a use of a tensor's size, an element that is never assigned, or NumPy inside it.",
-        )
-    if probes.wide is None and subject.data is not None and traced.doubts:
-        raise traced.doubts[0]
-
-
-def _as_reference(
-    subject: Subject, listed: list[OpParameter], traced: Traced, lifted: Op[...], bench: Bench
-) -> Reference:
-    """The op on the subject's own slots, with state in the shape that the module gives it."""
-    adapter = bench.adapter("numpy")
-    slots = list(subject.slots)
-    for one in listed:
-        if isinstance(one.value, SlotRef):
-            slot = slots[one.value.slot]
-            example = slot.example.reshape(traced.shapes.get(one.name, slot.example.shape))
-            slots[one.value.slot] = slot._replace(example=example, like=None)
-    other = replace(
-        subject,
-        framework="numpy",
-        adapter=adapter,
-        opened=adapter.open(lifted),
-        args=tuple(one.value for one in listed if not one.is_option),
-        kwargs={one.name: one.value for one in listed if one.is_option},
-        slots=tuple(slots),
-        layers=(),
-    )
-    return Reference(other, tuple(range(len(slots))))

@@ -200,10 +200,6 @@ def test_noise_is_the_same_in_value_and_gradient():
     assert y.mean().item() == pytest.approx(1, abs=0.05)
 
 
-def loops(x, n: int):
-    return sum(x.sin() * i for i in range(n))
-
-
 def unassigned_at_zero(x):
     y = torch.empty_like(x)
     y[x > 0], y[x < 0] = 1, -1
@@ -216,12 +212,15 @@ CAPTURED = torch.arange(4.0)
 @pytest.mark.parametrize(
     ("subject", "examples", "words"),
     [
-        (lambda x: x / x.abs().max(), (), r"uses `max`.*test_lift.py:\d+"),
-        (lambda x: x - x.mean(), (), "uses `mean`"),
-        (sound.Softmax, (), "uses `_softmax`"),
-        (function(torch.clone, lambda dy, x: dy - dy.sum()), (X,), r"sums over elements \(`sum`\)"),
-        (function(torch.clone, lambda dy, x: dy / dy.norm()), (X,), "uses `linalg_vector_norm`"),
-        (lambda x: x if x.min() > -1e30 else -x, (), "branches on data.*`min`"),
+        (lambda x: x / x.abs().median(), (), r"uses `median`.*test_lift.py:\d+"),
+        (lambda x: x.mean(-1), (X,), r"statistic \(`mean`\) that is not broadcast back.*test_lift.py:\d+"),
+        (lambda x: x - x.mean(-1), (randn(4, 4),), r"statistic \(`mean`\) that is not broadcast back"),
+        (lambda x: x.view(4, 3), (X,), r"changes the shape of a tensor \(`view`\).*test_lift.py:\d+"),
+        (lambda x: (x.view(4, 3) / x.view(4, 3).amax(1, True)).view(3, 4), (X,), "neither whole axes"),
+        (lambda x: x * x.max(-1, True).indices, (X,), "the position that `max` gives"),
+        (lambda x: x * x.sum(-1, True) * x.shape[-1] ** -0.5, (X,), r"size of a tensor \(.*test_lift.py"),
+        (lambda x: x if x.min() > -1e30 else -x, (), "branches on data"),
+        (lambda x, p: x.cumsum(0) if p > 5 else x, (X, 0.5), r"uses `cumsum`.*test_lift.py:\d+"),
         (lambda x: x if x > 0 else -x, (torch.tensor(1.0),), "branches on data"),
         (lambda x: x * torch.rand(1), (), "shares one draw of `rand` among elements"),
         (lambda x: x.flip(0), (), "uses `flip`"),
@@ -233,12 +232,12 @@ CAPTURED = torch.arange(4.0)
             (X,),
             "outside torch",
         ),
-        (lambda x: x / x.numel(), (), "value that its trace does not give"),
+        (lambda x: x / x.numel(), (), r"size of a tensor \(.*test_lift.py:\d+"),
         (unassigned_at_zero, (), "At x = 0, it is nan"),
         (lambda x, a: x * (float(a) + 1), (X, 2.0), "computes with `a` as a Python number"),
-        (loops, (), "computes with `n` as a Python number"),
-        (lambda x: x.half().float(), (), "rounds to `torch.float16`"),
-        (lambda x: (x, x), (), "returns 2 tensors"),
+        (lambda x, n: x.flip(0) * float(n + 1), (X, 2), "uses `flip`"),
+        (lambda x: x.to(torch.float8_e4m3fnuz).float(), (), "rounds to `torch.float8_e4m3fnuz`"),
+        (lambda x, s: (x * s, s * 2), (X, randn(4)), r"shapes \(3, 4\) and \(4,\)"),
         (sound.Neuron(), (), "state that it keeps"),
         (faulty.ForgetsTheSlope, (), "the fault `grad-count`"),
         (faulty.CallsTheClass, (), "the fault `missing-apply`"),

@@ -1,19 +1,24 @@
-"""torch's elementwise operators in gradsmith's primitives. torch decomposes the rest into these."""
+"""torch's operators in gradsmith's primitives. torch decomposes the rest into these."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
+import torch
+
+from gradsmith.compiler.formats import FORMATS
 from gradsmith.compiler.graph import Node, apply, const, where
 
 # What `torch.empty` holds.
 UNSET = const(math.nan)
 
-# Operators whose result has the same elements in the same order, or more copies of them.
+# Operators whose result has the same elements in the same order.
 ALIASES = frozenset(
     {"alias", "clone", "contiguous", "detach", "lift_fresh", "lift_fresh_copy", "positive", "resolve_conj"}
-    | {"_to_copy", "convert_element_type", "expand", "broadcast_in_dim"}
+    | {"_to_copy", "convert_element_type"}
 )
+EXPANDS = frozenset({"expand", "broadcast_in_dim"})
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze"})
 # Those that fill a tensor, and the position of the value among their arguments.
 FILLS = {"full": 1, "full_like": 1, "new_full": 2, "fill": 1, "scalar_tensor": 0, "copy": 1}
@@ -118,6 +123,68 @@ ON_BOOLS = {
     "mul": _LOGIC["and"],
     "add": _LOGIC["or"],
 }
+
+# (the name of one of our reductions, a value) -> that reduction, over the operator's axes.
+Over = Callable[[str, Node], Node]
+
+
+def _variance(over: Over, x: Node, correction: float | None = None, **_: Any) -> Node:
+    centred = x - over("mean", x)
+    lost = 1 if correction is None else correction
+    return over("sum", centred * centred) / (over("sum", const(1.0)) - lost)
+
+
+def _norm(over: Over, x: Node, ord: float = 2, **_: Any) -> Node:
+    if math.isinf(ord):
+        return over("amax" if ord > 0 else "amin", abs(x))
+    if ord == 0:
+        return over("sum", number(condition(x)))
+    return apply("power", over("sum", apply("power", abs(x), ord)), 1 / ord)
+
+
+def _plain(ours: str) -> Callable[..., list[Node]]:
+    return lambda over, x, **_: [over(ours, x)]
+
+
+# Each takes an `Over`, its operand and its other arguments by name, and gives its results that are values.
+REDUCTIONS: dict[str, Callable[..., list[Node]]] = {
+    **{name: _plain(name) for name in ("sum", "mean", "amax", "amin")},
+    "max": _plain("amax"),
+    "min": _plain("amin"),
+    "any": lambda over, x, **_: [over("amax", number(condition(x)))],
+    "all": lambda over, x, **_: [over("amin", number(condition(x)))],
+    "aminmax": lambda over, x, **_: [over("amin", x), over("amax", x)],
+    "var": lambda over, x, **named: [_variance(over, x, **named)],
+    "std": lambda over, x, **named: [apply("sqrt", _variance(over, x, **named))],
+    "var_mean": lambda over, x, **named: [_variance(over, x, **named), over("mean", x)],
+    "linalg_vector_norm": lambda over, x, **named: [_norm(over, x, **named)],
+}
+
+NARROW = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
+
+
+def narrowed(x: Node, dtype: torch.dtype) -> Node:
+    """A cast to a narrow float. Our rounding saturates, and torch's may overflow to infinity or NaN."""
+    rounded = apply(f"round_{NARROW[dtype]}", x)
+    limit, at_limit, beyond = _overflow(dtype)
+    if math.isfinite(beyond):
+        return rounded
+    return where(abs(x) > limit if math.isfinite(at_limit) else abs(x) >= limit, x * beyond, rounded)
+
+
+@cache
+def _overflow(dtype: torch.dtype) -> tuple[float, float, float]:
+    """The number half a step above the largest, and what torch makes of it and of infinity."""
+    format = FORMATS[NARROW[dtype]]
+    limit = format.largest + 2.0 ** (format.max_exponent - format.fraction_bits - 1)
+    at_limit, beyond = torch.tensor([limit, math.inf], device="cpu").to(dtype).float().tolist()
+    return limit, at_limit, beyond
+
 
 Draw = Callable[[], Node]
 
