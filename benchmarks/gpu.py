@@ -1,4 +1,4 @@
-"""Forward plus backward of nine ops on a GPU, against an eager Function, torch.compile and a device copy."""
+"""Forward plus backward of eleven ops on a GPU, against eager torch, torch.compile and a device copy."""
 
 import argparse
 import sys
@@ -6,14 +6,65 @@ import time
 
 import torch
 
+import gradsmith as gs
 from benchmarks import timing
-from benchmarks.cases import CASES, assert_fused, both_ways, make_inputs
+from benchmarks.cases import CASES as ELEMENTWISE
+from benchmarks.cases import Case, assert_fused, both_ways, make_inputs
 from benchmarks.hand_written import EXPERT, ORDINARY, as_function
 from benchmarks.ops import compiled
 
 SHAPES = {"1M": (16, 64, 32, 32), "16M": (64, 64, 64, 64), "64M": (256, 64, 64, 64)}
 # The target, at 64M elements: this share of a copy's bandwidth, and never slower than torch.compile.
 TARGET_SHARE = 0.85
+GROUP = 32
+fire = as_function(ORDINARY["spike_atan"])
+
+
+@gs.scan
+def lif(x, decay, v=gs.State(0.0)):
+    """Time is the first axis, so the three sizes have 16, 64 and 256 steps."""
+    v = decay * v + x
+    spike = gs.ops.spike_atan(v - 1)
+    return spike, v * (1 - spike)
+
+
+def lif_in_torch(x, decay):
+    spikes, v = [], torch.zeros_like(x[0])
+    for now in x.unbind():
+        v = decay * v + now
+        spikes.append(fire(v - 1))
+        v = v * (1 - spikes[-1])
+    return torch.stack(spikes)
+
+
+@gs.op
+def int4(x):
+    scale = gs.maximum(gs.amax(abs(x), group=GROUP), 1e-5) * (1 / 7)
+    return gs.round(x / scale) * scale
+
+
+int4.grad(lambda dy, x: dy)
+
+
+class Int4(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        groups = x.view(-1, GROUP)
+        scale = groups.abs().amax(1, keepdim=True).clamp(min=1e-5) * (1 / 7)
+        return ((groups / scale).round() * scale).view_as(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+# The scan and the group quantiser, as eager torch has them.
+IN_TORCH = {"lif": lif_in_torch, "int4": Int4.apply}
+CASES = {
+    **ELEMENTWISE,
+    "lif": Case(lif, "relu", torch.relu, "channels"),
+    "int4": Case(int4, "relu", torch.relu),
+}
 
 
 def bytes_moved(function, inputs, dy):
@@ -22,16 +73,21 @@ def bytes_moved(function, inputs, dy):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         results = both_ways(function, inputs, dy)()
     packed = [tensor for tensor in saved if tensor.dtype == torch.uint8]
-    return sum(tensor.nbytes for tensor in (*inputs, *results, dy, *saved, *packed))
+    # A gradient that is `dy` itself is neither read nor written.
+    passed_on = 2 * dy.nbytes * any(result.data_ptr() == dy.data_ptr() for result in results)
+    return sum(tensor.nbytes for tensor in (*inputs, *results, dy, *saved, *packed)) - passed_on
 
 
-def check_agreement(functions):
+def check_agreement(functions, outliers):
+    """`outliers` is the share of values that may differ."""
     expected = functions["gradsmith"]()
     for name, function in functions.items():
         for actual, wanted in zip(function(), expected, strict=True):
             # A sum's error goes with the size of its terms, however small the sum turns out.
             atol = 1e-4 * max(1, wanted.detach().abs().max().item())
-            torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=atol, msg=f"{name} differs")
+            wrong = int((~torch.isclose(actual, wanted, rtol=1e-4, atol=atol)).sum())
+            assert actual.shape == wanted.shape
+            assert wrong <= outliers * wanted.numel(), f"{name} differs"
 
 
 def elapsed_time(function, calls):
@@ -65,16 +121,24 @@ def device_time(function, calls, delay=10_000_000):
 TIMERS = {"device time": device_time, "elapsed time": elapsed_time}
 
 
+def peers(name, inputs, dy):
+    """The eager ones, and the compiled ones."""
+    if name not in IN_TORCH:
+        written = {"ordinary": ORDINARY[name], "expert": EXPERT[name]}
+        eager = {label: both_ways(as_function(one), inputs, dy) for label, one in written.items()}
+        return eager, compiled(name, inputs, dy)
+    torch.compiler.reset()
+    whole = torch.compile(IN_TORCH[name], fullgraph=True, dynamic=False)
+    return {"eager": both_ways(IN_TORCH[name], inputs, dy)}, {"compile": both_ways(whole, inputs, dy)}
+
+
 def rows(name, size):
     """One for each timer."""
     inputs, dy = make_inputs(CASES[name], SHAPES[size], "cuda")
-    functions = {
-        "gradsmith": both_ways(CASES[name].ours, inputs, dy),
-        "ordinary": both_ways(as_function(ORDINARY[name]), inputs, dy),
-        "expert": both_ways(as_function(EXPERT[name]), inputs, dy),
-        **compiled(name, inputs, dy),
-    }
-    check_agreement(functions)
+    eagers, compilers = peers(name, inputs, dy)
+    functions = {"gradsmith": both_ways(CASES[name].ours, inputs, dy), **eagers, **compilers}
+    # The compiler's division is approximate, which moves a few of the quantiser's values by one level.
+    check_agreement(functions, 1e-5 if name == "int4" else 0)
     assert_fused(functions["gradsmith"])
     target, moved = torch.empty_like(dy), bytes_moved(CASES[name].ours, inputs, dy)
     functions["copy"] = lambda: target.copy_(dy)
@@ -84,8 +148,8 @@ def rows(name, size):
         seconds = {label: found.median for label, found in timings.items()}
         ours = seconds["gradsmith"]
         share = (moved / ours) / (2 * dy.nbytes / seconds["copy"])
-        eager = min(seconds["ordinary"], seconds["expert"]) / ours
-        compiler = min(seconds["compile"], seconds["compile, recomputing"]) / ours
+        eager = min(map(seconds.get, eagers)) / ours
+        compiler = min(map(seconds.get, compilers)) / ours
         verdict = "" if size != "64M" else "met" if share >= TARGET_SHARE and compiler >= 1 else "missed"
         ratios = (f"{ratio:.2f}" for ratio in (eager, compiler, seconds["relu"] / ours))
         yield [name, timings["gradsmith"], f"{moved / ours / 1e9:.0f}", f"{share:.0%}", *ratios, verdict]

@@ -6,12 +6,23 @@ import torch
 import gradsmith as gs
 from tests.frameworks.torch import test_gpu_emitting, test_gpu_launch
 from tests.frameworks.torch.test_kernels import check_prelu, fresh_prelu, integers
+from tests.kernels.gpu import test_row_launch, test_scan_launch
 from tests.kernels.gpu.watching import require_gpu, watching
 
 require_gpu()
 
 
 class TestLaunch(test_gpu_launch.TestLaunch):
+    device = "cuda"
+    watching = staticmethod(watching)
+
+
+class TestScans(test_scan_launch.TestScans):
+    device = "cuda"
+    watching = staticmethod(watching)
+
+
+class TestRows(test_row_launch.TestRows):
     device = "cuda"
     watching = staticmethod(watching)
 

@@ -30,6 +30,7 @@ class Split(NamedTuple):
     """A graph as passes. Each takes the graph's inputs, and then every statistic of the passes before it."""
 
     # For each earlier pass: the graph of the values that it reduces, and each one's reduction.
+    # With no reductions listed, the graph does them itself, and its outputs have the frame's shape.
     earlier: tuple[tuple[Graph, tuple[Node, ...]], ...]
     last: Graph
 

@@ -33,6 +33,7 @@ class Kernels(NamedTuple):
     can_sum: Callable[[Sequence[Access]], bool] = lambda outputs: True
     reduce: bool = True  # if not, a graph with reductions stays one loop, for the framework's operators
     replay: bool = True  # whether a scan's backward recovers the states by itself
+    split: Callable[[Graph, Frame], runs.Split] = runs.split
 
 
 class Loop(NamedTuple):
@@ -132,9 +133,10 @@ class _Builder:
         inputs = [self._readable(work, *pair) for pair in enumerate(values)]
         if not self._kernels.reduce or not runs.runs_in(work.graph) or work.obstacle:
             return self._loop(work, inputs)
-        earlier, last = runs.split(work.graph, work.frame)
+        earlier, last = self._kernels.split(work.graph, work.frame)
         for graph, reductions in earlier:
             specs = [Spec(runs.collapsed(node.attr, work.frame), work.compute) for node in reductions]
+            specs = specs or [Spec(work.frame.shape, work.compute)] * len(graph.outputs)
             statistics = self._loop(
                 replace(work, graph=graph, outputs=specs), inputs, [one.op for one in reductions]
             )

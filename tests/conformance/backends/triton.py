@@ -11,7 +11,7 @@ from tests.kernels.gpu.interpreter import interpreted
 class Triton(Torch):
     sizes = (1, 7, 8, 9, 16, 33, 130, 400, 1023, 1024, 1025, 2100)
     # Second derivatives are portable, and the eager tests call ops outside `on_path`.
-    eager = second_order = scans = reductions = False
+    eager = second_order = False
     watching = staticmethod(interpreted)
 
     def __init__(self, name):
@@ -25,4 +25,4 @@ class Triton(Torch):
         assert log.started or not has_elements, "no kernel ran"
 
 
-BACKENDS = [Triton("triton")]
+BACKENDS = [Triton("triton-kernels")]

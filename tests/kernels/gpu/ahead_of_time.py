@@ -9,6 +9,7 @@ import triton
 
 import gradsmith as gs
 from tests.conformance.catalogue import RECORDS
+from tests.kernels.gpu import examples
 from tests.kernels.gpu.interpreter import interpreted
 
 CAPABILITIES = (80, 90)
@@ -20,6 +21,18 @@ LAYOUTS = {
     "scalar": ((1,), torch.contiguous_format),
     "channels": ((16, 1, 1), torch.contiguous_format),
     "channels last": ((16, 1, 1), torch.channels_last),
+}
+# Scans and reductions: the op, the shapes of its inputs, and its options.
+FORMS = {
+    "scan": (examples.neuron, [(3, 2, 16), (16,)], {}),
+    "scan over the last axis": (examples.neuron, [(2, 5, 3), (1,)], {"axis": -1}),
+    "rows": (examples.normalised(), [(3, 256), (256,)], {}),
+    "longest rows": (examples.normalised(), [(2, 16_384), (16_384,)], {}),
+    "groups": (examples.quantised(group=32), [(2, 1024), (2, 1)], {}),
+    "odd groups": (examples.normalised(group=48), [(2, 100), (1,)], {}),
+    "whole tensor": (examples.quantised(None), [(20_000,), (1,)], {}),
+    "columns": (examples.normalised(0), [(40, 32), (32,)], {}),
+    "channels": (examples.quantised((0, 2)), [(2, 3, 64), (3, 1)], {}),
 }
 
 
@@ -41,6 +54,13 @@ def catalogue_kernels(name, dtype, layouts=tuple(LAYOUTS)):
         op = getattr(gs.ops, name.split()[0])
         kernels += kernels_of(op, *(tensor.requires_grad_() for tensor in inputs), **options)
     return list(dict.fromkeys(kernels))
+
+
+def form_kernels(name, dtype):
+    op, shapes, options = FORMS[name]
+    return kernels_of(
+        op, *(torch.ones(shape, dtype=dtype, requires_grad=True) for shape in shapes), **options
+    )
 
 
 def instructions(compiled):

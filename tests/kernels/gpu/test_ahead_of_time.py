@@ -20,6 +20,7 @@ from tests.kernels.gpu.ahead_of_time import (
     catalogue_kernels,
     check,
     empty_cache,
+    form_kernels,
     instructions,
     kernels_of,
 )
@@ -69,6 +70,38 @@ def test_a_sample_of_the_catalogue_compiles(name, dtype, layout, capability):
     assert (first.text.name, second.text.name) == (f"{name}_kernel", f"{name}_backward_kernel")
     for kernel in kernels:
         check(kernel, capability)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "count"),
+    [
+        ("scan", torch.bfloat16, 3),
+        ("scan over the last axis", torch.float64, 3),
+        ("rows", torch.float16, 2),
+        ("groups", torch.float64, 2),
+        ("odd groups", torch.float32, 2),
+        ("columns", torch.float32, 5),
+    ],
+)
+def test_scans_and_reductions_compile(name, dtype, count):
+    kernels = form_kernels(name, dtype)
+    assert len(kernels) == count
+    for kernel in kernels:
+        assert matching(INEXACT, check(kernel, 80)) == set()
+
+
+def test_a_compiled_run_is_added_two_terms_at_a_time():
+    """A longer reduction would have the order of the compiler's layout."""
+    code = forward(lambda x: gs.sum(x, group=32), ones(4, 64)).asm["ttgir"]
+    reduced = re.findall(r"\}\) : \(tensor<(\d+)x(\d+)x1xf64", code)
+    assert reduced == [(str(512 >> level), "2") for level in range(5)]
+
+
+@pytest.mark.parametrize("name", ["scan", "rows", "groups"])
+def test_scans_and_rows_move_data_in_vectors_of_16_bytes(name):
+    assert {"ld.global.v4.b32", "st.global.v4.b32"} <= instructions(
+        check(form_kernels(name, torch.float32)[0], 90)
+    )
 
 
 @pytest.mark.parametrize("index", range(8))

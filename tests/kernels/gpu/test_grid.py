@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from gradsmith.kernels.gpu.grid import BLOCK, Grid, sample
+from gradsmith.kernels.gpu.grid import BLOCK, Grid
 from gradsmith.kernels.layout import Access, Frame, Kind
 
 FULL = Access(Kind.FULL, "float32")
@@ -33,8 +33,8 @@ def test_usual_shapes_waste_little_and_write_few_partial_sums(shape):
 
 def test_shapes_share_a_few_kernels_and_each_has_a_small_sample():
     shapes = itertools.product((2, 100), (2, 3, 16, 50, 64, 1000), (*range(1, 300), 784, 1024, 1025))
-    signatures = {per_channel(*shape).key for shape in shapes}
-    assert len(signatures) <= 20
-    for grid in map(sample, signatures):
+    grids = {grid.key: grid for grid in itertools.starmap(per_channel, shapes)}
+    assert len(grids) <= 20
+    for grid in map(Grid.sample, grids.values()):
         assert grid.programs >= 4
         assert grid.size <= 8 * BLOCK

@@ -3,8 +3,11 @@
 Each program handles BLOCK elements. Usually they follow one another in memory. A kernel that sums gradients
 by channel sees the result as a matrix instead, and takes a tile of it, so that it can sum along one side.
 Each program writes its own partial sums: with atomic additions, the total would depend on their order.
+
+Scans and rows are cut in other ways, in `scans.py` and `rows.py`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,6 +33,7 @@ class Slot(NamedTuple):
     is_even: bool = False
     # Or, if its channels are the tile's, they need no division: a row or a column tells the channel.
     follows_tile: bool = False
+    statistic: str = ""  # as in `Access`
 
 
 class Tile(NamedTuple):
@@ -40,7 +44,7 @@ class Tile(NamedTuple):
 
     @property
     def height(self) -> int:
-        return BLOCK // self.width
+        return max(1, BLOCK // self.width)
 
 
 class KernelKey(NamedTuple):
@@ -52,9 +56,37 @@ class KernelKey(NamedTuple):
     outputs: tuple[Slot, ...]
     tile: Tile | None
     is_even: bool  # whether the size, or with a tile the length of a row, is a multiple of ALIGNMENT
+    # For each of the graph's `runs_in`: the length of a group, or None for a whole row.
+    groups: tuple[int | None, ...] = ()
+    warps: int = WARPS
 
 
-class Grid:
+class AnyGrid(ABC):
+    """What launching and probing a kernel need to know of a pass."""
+
+    key: KernelKey
+    size: int  # of the result, or in a scan of one step
+    steps = 1
+    inputs: Sequence[Access]
+    outputs: Sequence[Access]
+    programs: int
+    integers: list[int]  # the kernel's arguments after its operands
+
+    @abstractmethod
+    def partial_shape(self, output: Access) -> tuple[int, int, int] | None:
+        """The shape of an output's partial sums, if it has any. The channels are its middle axis."""
+
+    @abstractmethod
+    def sample(self) -> "AnyGrid":
+        """A small pass for this very kernel, with several programs, and with a ragged end on every side."""
+
+    def length(self, access: Access) -> int:
+        """The number of items in an operand's memory."""
+        whole = {Kind.FULL: self.size, Kind.SEQUENCE: self.size * self.steps, Kind.BITS: blocks(self.size, 8)}
+        return whole.get(access.kind, access.channels)
+
+
+class Grid(AnyGrid):
     """For a result that is not empty. All the outputs that are summed by channel must have the same ones."""
 
     def __init__(
@@ -69,34 +101,36 @@ class Grid:
         self.size, self.inputs, self.outputs = size, inputs, outputs
         summed = next((access for access in outputs if access.kind in CHANNEL_KINDS), None)
         if summed is None:
-            tile, extents, self.programs, reach = None, [size], _blocks(size, BLOCK), size + BLOCK
+            tile, extents, self.programs, reach = None, [size], blocks(size, BLOCK), size + BLOCK
         else:
             columns = summed.inner * (1 if summed.kind is Kind.RUNS else summed.channels)
             rows = size // columns
-            tile = like.tile if like and like.tile else _best_tile(summed.kind, columns)
-            self._down, self._across = _blocks(rows, tile.height), _blocks(columns, tile.width)
+            tile = like.tile if like and like.tile else Tile(summed.kind, best(_WIDTHS[summed.kind], columns))
+            self._down, self._across = blocks(rows, tile.height), blocks(columns, tile.width)
             extents, self.programs = [rows, columns], self._down * self._across
             reach = (rows + tile.height) * columns + tile.width
-        slots = like.inputs if like else tuple(_input_slot(access, summed) for access in inputs)
         self.key = like or KernelKey(
             compute,
-            # Masked elements have indexes too, and those must not overflow either.
-            "int32" if reach < NARROW_INDEX_LIMIT else "int64",
-            slots,
-            tuple(Slot(a.kind, a.dtype if a.kind in (Kind.FULL, Kind.BITS) else compute) for a in outputs),
+            indexes_for(reach),
+            tuple(input_slot(access, summed) for access in inputs),
+            tuple(_output_slot(access, compute) for access in outputs),
             tile,
             extents[-1] % ALIGNMENT == 0,
         )
-        # The kernel's arguments after its operands.
-        self.integers = [*extents, *(n for pair in zip(inputs, slots, strict=True) for n in _integers(*pair))]
+        self.integers = [*extents, *input_integers(inputs, self.key)]
 
     def partial_shape(self, output: Access) -> tuple[int, int, int] | None:
-        """The shape of an output's partial sums, if it has any. The channels are its middle axis."""
         if output.kind is Kind.RUNS:
             return self.size // (output.channels * output.inner), output.channels, self._across
         if output.kind is Kind.TILED:
             return self._down, output.channels, output.inner
         return (1, 1, self.programs) if output.kind is Kind.SCALAR else None
+
+    def sample(self) -> "Grid":
+        key, tile = self.key, self.key.tile
+        rows = 1 if tile is None else 3 * (tile.height // 3 + 1)
+        columns = ragged(2 * BLOCK if tile is None else tile.width, key.is_even)
+        return Grid(key.compute, rows * columns, *sample_operands(key, columns), like=key)
 
 
 def shares_channels(outputs: Sequence[Access]) -> bool:
@@ -104,51 +138,48 @@ def shares_channels(outputs: Sequence[Access]) -> bool:
     return len({(one.channels, one.inner) for one in outputs if one.kind in CHANNEL_KINDS}) <= 1
 
 
-def sample(key: KernelKey) -> Grid:
-    """A small pass for this very kernel, with several programs, and with a ragged end on every side."""
-
-    def length(least: int, is_even: bool) -> int:
-        return least + (ALIGNMENT - least % ALIGNMENT if is_even else 3)
-
-    def input_access(slot: Slot) -> Access:
-        if slot.follows_tile:
-            return Access(slot.kind, slot.dtype, *layout)
-        count = length(32, slot.is_even)
-        channels, inner = {Kind.RUNS: (5, count), Kind.TILED: (count, 1)}.get(slot.kind, (1, 1))
-        return Access(slot.kind, slot.dtype, channels, inner)
-
-    tile, layout = key.tile, (1, 1)
-    if tile is None:
-        size = length(2 * BLOCK, key.is_even)
-    else:
-        columns = length(tile.width, key.is_even)
-        size = 3 * (tile.height // 3 + 1) * columns
-        layout = (3, columns) if tile.kind is Kind.RUNS else (columns, 1)
-    outputs = [
-        Access(slot.kind, slot.dtype, *(layout if slot.kind in CHANNEL_KINDS else (1, 1)))
-        for slot in key.outputs
-    ]
-    return Grid(key.compute, size, list(map(input_access, key.inputs)), outputs, like=key)
-
-
-def _blocks(length: int, block: int) -> int:
+def blocks(length: int, block: int) -> int:
     return -(-length // block)
 
 
-def _best_tile(kind: Kind, columns: int) -> Tile:
-    """The widest that wastes at most a third of its work past the end of a row."""
-    widths = _WIDTHS[kind]
-    fitting = (width for width in widths if 2 * width * _blocks(columns, width) <= 3 * columns)
-    return Tile(kind, next(fitting, widths[-1]))
+def best(widths: Sequence[int], columns: int) -> int:
+    """The first of the falling `widths` that wastes at most a third of its work past the end of a row."""
+    return next((one for one in widths if 2 * one * blocks(columns, one) <= 3 * columns), widths[-1])
 
 
-def _input_slot(access: Access, summed: Access | None) -> Slot:
+def indexes_for(reach: int) -> str:
+    """The dtype of indexes. `reach` counts masked elements too, since theirs must not overflow either."""
+    return "int32" if reach < NARROW_INDEX_LIMIT else "int64"
+
+
+def ragged(least: int, is_even: bool) -> int:
+    """A length a little over `least`, for a sample."""
+    return least + (ALIGNMENT - least % ALIGNMENT if is_even else 3 + (least % ALIGNMENT == ALIGNMENT - 3))
+
+
+def sample_operands(key: KernelKey, columns: int) -> tuple[list[Access], list[Access]]:
+    """The inputs and outputs of a sample. If it is a matrix, the number of its rows is a multiple of 3."""
+
+    def access(slot: Slot, follows_tile: bool) -> Access:
+        count = columns if follows_tile else ragged(32, slot.is_even)
+        layouts = {Kind.RUNS: (3 if follows_tile else 5, count), Kind.TILED: (count, 1)}
+        return Access(slot.kind, slot.dtype, *layouts.get(slot.kind, (1, 1)), slot.statistic)
+
+    return [access(one, one.follows_tile) for one in key.inputs], [access(one, True) for one in key.outputs]
+
+
+def input_slot(access: Access, tiled: Access | None) -> Slot:
+    """`tiled` has the channels that the tile follows."""
     if access.kind not in CHANNEL_KINDS:
         return Slot(access.kind, access.dtype)
     kind, length = (Kind.TILED, access.channels) if access.inner == 1 else (Kind.RUNS, access.inner)
-    if summed and (summed.kind, summed.channels, summed.inner) == (kind, access.channels, access.inner):
+    if tiled and (tiled.kind, tiled.channels, tiled.inner) == (kind, access.channels, access.inner):
         return Slot(kind, access.dtype, follows_tile=True)
     return Slot(kind, access.dtype, length % ALIGNMENT == 0)
+
+
+def input_integers(inputs: Sequence[Access], key: KernelKey) -> list[int]:
+    return [integer for pair in zip(inputs, key.inputs, strict=True) for integer in _integers(*pair)]
 
 
 def _integers(access: Access, slot: Slot) -> tuple[int, ...]:
@@ -157,3 +188,9 @@ def _integers(access: Access, slot: Slot) -> tuple[int, ...]:
     if slot.follows_tile:
         return (access.channels,) if slot.kind is Kind.RUNS else ()
     return (access.channels,) if access.inner == 1 else (access.inner, access.channels)
+
+
+def _output_slot(access: Access, compute: str) -> Slot:
+    if access.kind in (Kind.FULL, Kind.BITS):
+        return Slot(access.kind, access.dtype)
+    return Slot(access.kind, "float64" if access.statistic == "sum" else compute, statistic=access.statistic)

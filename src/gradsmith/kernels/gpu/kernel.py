@@ -13,11 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gradsmith.compiler import source
-from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.graph import Graph, Scan, walk
 from gradsmith.compiler.memo import per_graph
 from gradsmith.compiler.simplify import lower
-from gradsmith.kernels.gpu import text
-from gradsmith.kernels.gpu.grid import ALIGNMENT, WARPS, KernelKey
+from gradsmith.kernels.gpu import rows, scans, text
+from gradsmith.kernels.gpu.grid import ALIGNMENT, KernelKey
 
 # (programs) -> a function of the kernel's arguments, which queues it on the current stream
 Start = Callable[[int], Callable[..., None]]
@@ -41,7 +41,8 @@ _LOADED: list[Any] = []
 
 class Kernel:
     def __init__(self, graph: Graph, key: KernelKey):
-        self.text = text.write(graph, key)
+        body = scans.ScanBody if isinstance(graph, Scan) else rows.RowBody if key.groups else text.Body
+        self.key, self.text = key, text.write(body(graph, key))
         self.module = source.load_module(self.text.module, {})
 
     def compile(self, capability: int) -> Any:
@@ -52,7 +53,7 @@ class Kernel:
         return triton.compile(
             ASTSource(getattr(self.module, self.text.name), types, attrs=hints),
             target=GPUTarget("cuda", capability, 32),
-            options={"num_warps": WARPS, **text.OPTIONS},
+            options={"num_warps": self.key.warps, **text.OPTIONS},
         )
 
     def load(self) -> Start:
@@ -64,6 +65,6 @@ class Kernel:
 
 @per_graph
 def is_too_large(graph: Graph) -> bool:
-    nodes = walk(lower(graph, text.DIALECT.templates).outputs)
+    nodes = walk(lower(graph.step if isinstance(graph, Scan) else graph, text.DIALECT.templates).outputs)
     templates = [text.DIALECT.templates[node.op] for node in nodes if node.args]
     return sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates) > COST_LIMIT

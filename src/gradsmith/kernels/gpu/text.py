@@ -1,13 +1,14 @@
 """A graph as the source of a Triton kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph, Node, leaves_of, rewrite
 from gradsmith.compiler.simplify import lower
-from gradsmith.kernels.gpu.grid import BLOCK, KernelKey, Slot
+from gradsmith.kernels.gpu import pooling
+from gradsmith.kernels.gpu.grid import BLOCK, CHANNEL_KINDS, KernelKey, Slot
 from gradsmith.kernels.layout import ITEM_SIZE, Kind
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -30,6 +31,8 @@ DIALECT = source.Dialect(
         "power_of_two": "libdevice.ldexp(tl.full((), 1.0, FLOAT), a.to(tl.int32))",
         "pow": "libdevice.pow(a, b)",
         "fmod": "libdevice.fmod(a, b)",
+        # Here a reduction's group, `c`, is the number of a tile's columns that a run takes up.
+        **{name: f"repeated(run_{name}(a, inside, c, 1).to(FLOAT), inside, c)" for name in ("sum", "amax")},
     },
     # A bare number would be float32 or float64 according to its size.
     constant="tl.full((), a, FLOAT)",
@@ -44,8 +47,8 @@ def narrowed(wide):
     odd = (bits | ((bits & lost) + lost)) >> 40 << 40
     return odd.to(tl.float64, bitcast=True).to(tl.float32)
 '''
-_LOCALS = "size rows columns program across down row column index inside byte place"
-RESERVED = frozenset({*DIALECT.reserved, *_LOCALS.split(), "triton", "narrowed"})
+_LOCALS = "size rows columns program across down row column index inside byte place steps inner depth turn"
+RESERVED = frozenset({*DIALECT.reserved, *_LOCALS.split(), "triton", "narrowed", "range"})
 
 
 class Parameter(NamedTuple):
@@ -66,16 +69,13 @@ def fresh(names: source.Names, wish: str) -> str:
     return names.fresh(wish.encode("ascii", "replace").decode())
 
 
-def write(graph: Graph, key: KernelKey) -> Text:
+def write(body: "Body") -> Text:
     """The kernel takes its inputs, its outputs, and then the integers of its grid."""
-    names = source.Names(RESERVED)
-    name = fresh(names, f"{graph.name}_kernel")
-    body = _Body(graph, key, names)
-    lines = [f"FLOAT: tl.constexpr = tl.{key.compute}", *body.lines]
-    header = f"def {name}({', '.join(parameter.name for parameter in body.parameters)}):"
+    lines = [f"FLOAT: tl.constexpr = tl.{body.key.compute}", *body.lines()]
+    parameters = [*body.operands, *body.integers]
+    header = f"def {body.name}({', '.join(parameter.name for parameter in parameters)}):"
     kernel = "@triton.jit\n" + "\n    ".join([header, *lines]) + "\n"
-    helpers = [NARROWED] if body.narrows else []
-    return Text("\n".join([IMPORTS, *helpers, f"\n{kernel}"]), name, body.parameters)
+    return Text("\n".join([IMPORTS, *body.helpers, f"\n{kernel}"]), body.name, parameters)
 
 
 def listing(graph: Graph, parameters: Sequence[str], names: source.Names) -> source.Listing:
@@ -101,10 +101,10 @@ def _without_division(node: Node) -> Node:
     return node
 
 
-def flat_indexes(index: str) -> list[str]:
+def flat_indexes(index: str, block: int = BLOCK) -> list[str]:
     return [
         f"program = tl.program_id(0).to(tl.{index})",
-        f"index = program * {BLOCK} + tl.arange(0, {BLOCK})",
+        f"index = program * {block} + tl.arange(0, {block})",
         "inside = index < size",
     ]
 
@@ -125,93 +125,135 @@ def store_bits(pointers: Sequence[str], conditions: Sequence[str]) -> list[str]:
     return lines
 
 
-class _Body:
-    def __init__(self, graph: Graph, key: KernelKey, names: source.Names):
-        self._key, self._names, self._read = key, names, leaves_of(graph.outputs)
-        self._operands: list[Parameter] = []
-        self._integers: list[Parameter] = []
-        self.narrows = False
-        self.lines = self._indexes()
-        values = [self._input(*pair) for pair in zip(graph.inputs, key.inputs, strict=True)]
-        statements, results = listing(graph, values, names)
-        self.lines += statements
+def repeating(count: str, lines: Sequence[str]) -> list[str]:
+    return [f"for turn in range({count}):", *(f"    {line}" for line in lines)]
+
+
+def _store_partial(slot: Slot, pointer: str, value: str) -> str:
+    if slot.kind is Kind.RUNS:
+        return f"tl.store({pointer} + row * across + program % across, {value}, row < rows)"
+    if slot.kind is Kind.TILED:
+        return f"tl.store({pointer} + down * columns + column, {value}, column < columns)"
+    return f"tl.store({pointer} + program, {value})"
+
+
+class Body:
+    """The statements of a kernel on a `Grid`, and the parameters that they turn out to need.
+
+    Parameters are listed in the order in which they are asked for. Subclasses write other kernels from the
+    same loads and stores.
+    """
+
+    def __init__(self, graph: Graph, key: KernelKey):
+        self.graph, self.key, self.names = graph, key, source.Names(RESERVED)
+        self.name = fresh(self.names, f"{graph.name}_kernel")
+        self.operands: list[Parameter] = []
+        self.integers: list[Parameter] = []
+        self.helpers: dict[str, None] = {}
+
+    def lines(self) -> list[str]:
+        graph, key, lines = self.graph, self.key, self._indexes()
+        variables, loads = self.inputs(leaves_of(graph.outputs))
+        statements, results = listing(graph, variables, self.names)
+        lines += [*loads.values(), *statements]
         floats = [slot for slot in key.outputs if slot.kind is not Kind.BITS]
         for slot, result in zip(floats, results, strict=False):
-            self.lines.append(self._store(slot, self._pointer("out", slot), result))
-        pointers = [self._pointer("bits", slot) for slot in key.outputs[len(floats) :]]
-        self.lines += store_bits(pointers, results[len(floats) :])
-        self.parameters = [*self._operands, *self._integers]
+            lines.append(self.store(slot, self.pointer("out", slot), result))
+        pointers = [self.pointer("bits", slot) for slot in key.outputs[len(floats) :]]
+        return lines + store_bits(pointers, results[len(floats) :])
 
-    def _integer(self, name: str, is_aligned: bool) -> str:
-        self._integers.append(Parameter(name, self._key.indexes, False, is_aligned))
+    def integer(self, name: str, is_aligned: bool = False) -> str:
+        self.integers.append(Parameter(name, self.key.indexes, False, is_aligned))
         return name
 
-    def _pointer(self, stem: str, slot: Slot) -> str:
-        name = self._names.fresh(f"{stem}_ptr")
+    def pointer(self, stem: str, slot: Slot) -> str:
+        name = self.names.fresh(f"{stem}_ptr")
         dtype = "uint8" if slot.kind is Kind.BITS else slot.dtype
-        self._operands.append(Parameter(name, dtype, True, slot.kind not in (Kind.SCALAR, Kind.BITS)))
+        self.operands.append(Parameter(name, dtype, True, slot.kind not in (Kind.SCALAR, Kind.BITS)))
         return name
+
+    def inputs(self, read: Collection[Node]) -> tuple[list[str], dict[Node, str]]:
+        """A variable for each input, and the statement that loads each one that is read."""
+        variables, loads = [], {}
+        for node, slot in zip(self.graph.inputs, self.key.inputs, strict=True):
+            variables.append(name := fresh(self.names, node.attr))
+            if slot.kind is not Kind.UNREAD:
+                loads[node] = f"{name} = {self._load(name, slot)}"
+        return variables, {node: line for node, line in loads.items() if node in read}
+
+    def store(self, slot: Slot, pointer: str, value: str) -> str:
+        if slot.kind in (Kind.FULL, Kind.SEQUENCE):
+            if self._skips_float32(slot):
+                self.helpers[NARROWED], value = None, f"narrowed({value})"
+            return f"tl.store({pointer}{self._offset('', slot)}, {value}, inside)"
+        if slot.statistic:
+            return _store_partial(slot, pointer, self._statistic(slot, value))
+        return self.store_sum(slot, pointer, f"tl.where(inside, {value}, 0)")
+
+    def store_sum(self, slot: Slot, pointer: str, terms: str) -> str:
+        """`terms` are zero outside the result."""
+        axis = {Kind.SCALAR: "", Kind.RUNS: ", 1", Kind.TILED: ", 0"}[slot.kind]
+        return _store_partial(slot, pointer, f"tl.sum({terms}{axis})")
+
+    def _statistic(self, slot: Slot, value: str) -> str:
+        self.helpers[pooling.FUNCTIONS] = None
+        call, tile = f"run_{slot.statistic}({value}, inside", self.key.tile
+        if tile is None:
+            return f"tl.sum({call}, {BLOCK}, 1))"
+        if slot.kind is Kind.RUNS:
+            return f"tl.reshape({call}, {tile.width}, 1), ({tile.height},))"
+        return f"tl.reshape({call}, {tile.height}, {tile.width}), ({tile.width},))"
 
     def _indexes(self) -> list[str]:
-        key, tile = self._key, self._key.tile
+        key, tile = self.key, self.key.tile
         if tile is None:
-            self._integer("size", key.is_even)
+            self.integer("size", key.is_even)
             return flat_indexes(key.indexes)
-        self._integer("rows", False)
-        self._integer("columns", key.is_even)
+        return [*self.columns(tile.width, f"tl.arange(0, {tile.width})"), *self.rows("down", tile.height)]
+
+    def columns(self, count: int, offsets: str) -> list[str]:
+        """Finds the program's place in the matrix, if each takes `count` of its columns."""
+        self.integer("rows")
+        self.integer("columns", self.key.is_even)
         return [
-            f"program = tl.program_id(0).to(tl.{key.indexes})",
-            f"across = tl.cdiv(columns, {tile.width})",
+            f"program = tl.program_id(0).to(tl.{self.key.indexes})",
+            f"across = tl.cdiv(columns, {count})",
             "down = program // across",
-            f"row = down * {tile.height} + tl.arange(0, {tile.height})",
-            f"column = program % across * {tile.width} + tl.arange(0, {tile.width})",
+            f"column = program % across * {count} + {offsets}",
+        ]
+
+    def rows(self, number: str, height: int) -> list[str]:
+        """Finds the elements of the tile that has this `number` from the top."""
+        return [
+            f"row = {number} * {height} + tl.arange(0, {height})",
             "index = row[:, None] * columns + column[None, :]",
             "inside = (row < rows)[:, None] & (column < columns)[None, :]",
         ]
 
-    def _input(self, node: Node, slot: Slot) -> str:
-        name = fresh(self._names, node.attr)
+    def _load(self, name: str, slot: Slot) -> str:
         if slot.kind is Kind.NUMBER:
-            number = self._names.fresh(f"{name}_number")
-            self._operands.append(Parameter(number, self._key.compute, False, False))
-            value = f"tl.full((), {number}, FLOAT)"
-        elif slot.kind is Kind.BITS:
-            value = load_bit(self._pointer(name, slot))
-        else:
-            value = f"tl.load({self._pointer(name, slot)}{self._offset(name, slot)})"
-            value += ".to(tl.float32)" * self._skips_float32(slot) + ".to(FLOAT)"
-            if slot.follows_tile:
-                value = f"tl.broadcast_to({value}, index.shape)"
-        if node in self._read:
-            self.lines.append(f"{name} = {value}")
-        return name
+            number = self.names.fresh(f"{name}_number")
+            self.operands.append(Parameter(number, self.key.compute, False, False))
+            return f"tl.full((), {number}, FLOAT)"
+        if slot.kind is Kind.BITS:
+            return load_bit(self.pointer(name, slot))
+        mask = ", inside" * (slot.kind in (Kind.FULL, Kind.SEQUENCE))
+        value = f"tl.load({self.pointer(name, slot)}{self._offset(name, slot)}{mask})"
+        value += ".to(tl.float32)" * self._skips_float32(slot) + ".to(FLOAT)"
+        return f"tl.broadcast_to({value}, index.shape)" if slot.follows_tile else value
 
     def _offset(self, name: str, slot: Slot) -> str:
-        """What follows the pointer in a load. A remainder is always in range, so it needs no mask."""
-        if slot.kind is Kind.SCALAR:
-            return ""
-        if slot.kind is Kind.FULL:
-            return " + index, inside"
+        """What follows the pointer. A remainder is always in range, so it needs no mask."""
+        if slot.kind not in CHANNEL_KINDS:
+            return {Kind.SCALAR: "", Kind.FULL: " + index", Kind.SEQUENCE: " + place"}[slot.kind]
         if slot.follows_tile and slot.kind is Kind.TILED:
             return " + column[None, :], (column < columns)[None, :]"
         if slot.follows_tile:
-            return f" + row[:, None] % {self._integer(self._names.fresh(f'{name}_channels'), False)}"
+            return f" + row[:, None] % {self.integer(self.names.fresh(f'{name}_channels'))}"
         if slot.kind is Kind.TILED:
-            return f" + index % {self._integer(self._names.fresh(f'{name}_channels'), slot.is_even)}"
-        run = self._integer(self._names.fresh(f"{name}_run"), slot.is_even)
-        return f" + index // {run} % {self._integer(self._names.fresh(f'{name}_channels'), False)}"
-
-    def _store(self, slot: Slot, pointer: str, value: str) -> str:
-        terms = f"tl.where(inside, {value}, 0)"
-        if slot.kind is Kind.SCALAR:
-            return f"tl.store({pointer} + program, tl.sum({terms}))"
-        if slot.kind is Kind.RUNS:
-            return f"tl.store({pointer} + row * across + program % across, tl.sum({terms}, 1), row < rows)"
-        if slot.kind is Kind.TILED:
-            return f"tl.store({pointer} + down * columns + column, tl.sum({terms}, 0), column < columns)"
-        if self._skips_float32(slot):
-            self.narrows, value = True, f"narrowed({value})"
-        return f"tl.store({pointer} + index, {value}, inside)"
+            return f" + index % {self.integer(self.names.fresh(f'{name}_channels'), slot.is_even)}"
+        run = self.integer(self.names.fresh(f"{name}_run"), slot.is_even)
+        return f" + index // {run} % {self.integer(self.names.fresh(f'{name}_channels'))}"
 
     def _skips_float32(self, slot: Slot) -> bool:
-        return self._key.compute == "float64" and ITEM_SIZE[slot.dtype] == 2
+        return self.key.compute == "float64" and ITEM_SIZE[slot.dtype] == 2

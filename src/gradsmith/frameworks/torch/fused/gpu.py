@@ -11,9 +11,12 @@ from gradsmith.compiler.memo import per_graph
 from gradsmith.errors import how_to_install, warn
 from gradsmith.frameworks.torch.fused import gpu_launch, gpu_probe
 from gradsmith.kernels import gpu
-from gradsmith.kernels.gpu.grid import Grid, KernelKey
+from gradsmith.kernels.gpu import rows
+from gradsmith.kernels.gpu.grid import AnyGrid, Grid, KernelKey, shares_channels
+from gradsmith.kernels.gpu.scans import ScanGrid
 from gradsmith.kernels.runs import runs_in
-from gradsmith.runtime.schedule import Loop, Runner
+from gradsmith.runtime.route import Pass
+from gradsmith.runtime.schedule import Kernels, Loop, Runner
 
 if TYPE_CHECKING:
     from gradsmith.kernels.gpu.kernel import Start
@@ -38,35 +41,48 @@ def serves(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def why_no_kernel(graph: Graph, device: torch.device) -> str | None:
+def abilities(are_on: bool) -> Kernels:
+    return Kernels(shares_channels, reduce=are_on and not gpu.unavailable(), replay=False, split=rows.split)
+
+
+def why_no_kernel(work: Pass, device: torch.device) -> str | None:
     if torch.version.hip is not None:
         return "there are no kernels for ROCm"
-    if (reason := gpu.unavailable()) is not None:
+    if (reason := gpu.unavailable() or rows.obstacle(work.graph, work.frame)) is not None:
         return reason
-    if isinstance(graph, Scan) or runs_in(graph):
-        return "there are no Triton kernels for scans and reductions"
     from gradsmith.kernels.gpu.kernel import is_too_large
 
-    if is_too_large(graph):
+    earlier, last = rows.split(work.graph, work.frame)
+    graphs = [*(graph for graph, _ in earlier), last]
+    if any(map(is_too_large, graphs)):
         return "the op is too long for a kernel to compile quickly"
-    return _failures(graph).get(device)
+    return next(filter(None, (_failures(graph).get(device) for graph in graphs)), None)
 
 
 def step(loop: Loop, device: torch.device, portable: Runner) -> Runner:
     work = loop.work
-    if (reason := why_no_kernel(work.graph, device)) is not None:
+    if (reason := why_no_kernel(work, device)) is not None:
         if reason == gpu.unavailable():
             _warn_once(reason, how_to_install("gpu"))
         return portable
-    grid, kernels = Grid(work.compute, work.frame.size, loop.reads, loop.writes), _kernels(work.graph, device)
+    grid, kernels = _grid(loop), _kernels(work.graph, device)
     if grid.key not in kernels:
         with gpu_launch.current(device):
             if torch.cuda.is_current_stream_capturing():
                 return _Postponed(loop, device, portable)
-            if (start := _proven(work.graph, grid.key, device)) is None:
+            if (start := _proven(work.graph, grid, device)) is None:
                 return portable
         kernels[grid.key] = start
     return gpu_launch.step(loop, kernels[grid.key], grid, device)
+
+
+def _grid(loop: Loop) -> AnyGrid:
+    graph, compute, frame = loop.work.graph, loop.work.compute, loop.work.frame
+    if isinstance(graph, Scan):
+        return ScanGrid(compute, ScanGrid.shape_of(graph, frame), loop.reads, loop.writes)
+    if runs_in(graph):
+        return rows.RowGrid(compute, *rows.matrix_of(graph, frame), loop.reads, loop.writes)
+    return Grid(compute, frame.size, loop.reads, loop.writes)
 
 
 class _Postponed:
@@ -89,13 +105,13 @@ class _Postponed:
         return self._chosen(values)
 
 
-def _proven(graph: Graph, key: KernelKey, device: torch.device) -> "Start | None":
+def _proven(graph: Graph, grid: AnyGrid, device: torch.device) -> "Start | None":
     from gradsmith.kernels.gpu.kernel import Kernel
 
     try:
-        start = Kernel(graph, key).load()
+        start = Kernel(graph, grid.key).load()
         with torch.no_grad():
-            mismatch = gpu_probe.mismatch(graph, key, start, device)
+            mismatch = gpu_probe.mismatch(graph, grid.sample(), start, device)
     except torch.OutOfMemoryError:
         raise  # It says nothing about the kernel, and callers catch it to try a smaller batch.
     except Exception as error:  # Triton's compiler, the C compiler and the driver share no class of error.

@@ -10,15 +10,16 @@ from gradsmith.frameworks.torch import portable
 from gradsmith.frameworks.torch.fused import buffers
 from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.tensors import DTYPES
-from gradsmith.kernels.gpu.grid import ALIGNMENT, CHANNEL_KINDS, Grid
+from gradsmith.kernels.gpu.grid import ALIGNMENT, CHANNEL_KINDS, AnyGrid
 from gradsmith.kernels.layout import Kind
+from gradsmith.runtime.running import picker
 from gradsmith.runtime.schedule import Loop, Runner
 
 if TYPE_CHECKING:
     from gradsmith.kernels.gpu.kernel import Start
 
 
-def step(loop: Loop, start: "Start", grid: Grid, device: torch.device) -> Runner:
+def step(loop: Loop, start: "Start", grid: AnyGrid, device: torch.device) -> Runner:
     queued, extents = Queued(start, grid, buffers.allocations(loop.work), device), buffers.extents(loop.work)
 
     def run(values: Sequence[Any]) -> list[Tensor]:
@@ -35,21 +36,26 @@ def step(loop: Loop, start: "Start", grid: Grid, device: torch.device) -> Runner
 class Queued:
     """A kernel on one grid. It takes operands as the grid describes them, and returns new outputs."""
 
-    def __init__(self, start: "Start", grid: Grid, allocations: Sequence[Allocation], device: torch.device):
+    def __init__(
+        self, start: "Start", grid: AnyGrid, allocations: Sequence[Allocation], device: torch.device
+    ):
         self._integers, self._device = grid.integers, device
         with current(device):
             self._start = start(grid.programs)
         self._vectors = [
-            (position, grid.size if access.kind is Kind.FULL else access.channels)
+            (position, grid.length(access))
             for position, access in enumerate(grid.inputs)
-            if access.kind is Kind.FULL or access.kind in CHANNEL_KINDS
+            if access.kind in (Kind.FULL, Kind.SEQUENCE, *CHANNEL_KINDS)
         ]
+        self._read = picker([at for at, access in enumerate(grid.inputs) if access.kind is not Kind.UNREAD])
         self._allocations, self._totals = list(allocations), []
         for position, access in enumerate(grid.outputs):
             if (shape := grid.partial_shape(access)) is not None:
                 strides = (shape[1] * shape[2], shape[2], 1)
-                self._allocations[position] = Allocation(shape, strides, DTYPES[grid.key.compute])
-                self._totals.append((position, allocations[position]))
+                dtype = DTYPES[grid.key.outputs[position].dtype]
+                self._allocations[position] = Allocation(shape, strides, dtype)
+                combine = torch.amax if access.statistic == "amax" else torch.sum
+                self._totals.append((position, combine, allocations[position]))
 
     def __call__(self, values: Sequence[Any]) -> list[Tensor]:
         device, arguments = self._device, list(values)
@@ -59,11 +65,10 @@ class Queued:
                 arguments[position] = arguments[position].as_strided((length,), (1,)).clone()
         outputs = [allocation.on(device) for allocation in self._allocations]
         with current(device):
-            self._start(*arguments, *outputs, *self._integers)
-        for position, (shape, strides, dtype) in self._totals:
-            outputs[position] = portable.rounded(outputs[position].sum((0, 2)), dtype).as_strided(
-                shape, strides
-            )
+            self._start(*self._read(arguments), *outputs, *self._integers)
+        for position, combine, (shape, strides, dtype) in self._totals:
+            total = portable.rounded(combine(outputs[position], (0, 2)), dtype)
+            outputs[position] = total.as_strided(shape, strides)
         return outputs
 
 

@@ -5,13 +5,14 @@ driver or launch, whose errors are gross.
 """
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.graph import Graph, Scan, walk
 from gradsmith.compiler.primitives import PRIMITIVES
 from gradsmith.compiler.simplify import lower
 from gradsmith.frameworks.torch import portable
@@ -19,9 +20,12 @@ from gradsmith.frameworks.torch.fused import bits
 from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.fused.gpu_launch import Queued
 from gradsmith.frameworks.torch.tensors import DTYPES
-from gradsmith.kernels.gpu.grid import Grid, KernelKey, sample
+from gradsmith.kernels.gpu import rows
+from gradsmith.kernels.gpu.grid import AnyGrid
+from gradsmith.kernels.gpu.scans import ScanGrid
 from gradsmith.kernels.gpu.text import DIALECT
 from gradsmith.kernels.layout import Access, Frame, Kind
+from gradsmith.runtime.scans.stepping import Stepper
 
 if TYPE_CHECKING:
     from gradsmith.kernels.gpu.kernel import Start
@@ -31,25 +35,48 @@ _EDGES = (0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 1.5, 2.5, -1e-40, 1e4, -1e4, math.inf
 _SHARE_OF_OUTLIERS = 0.02
 
 
-def mismatch(graph: Graph, key: KernelKey, start: "Start", device: torch.device) -> str | None:
-    """How the kernel differs from the portable path, if it does."""
-    grid, compute = sample(key), DTYPES[key.compute]
-    queued = Queued(start, grid, [_allocation(access, grid.size) for access in grid.outputs], device)
-    is_exact = _is_exact(graph)
+def mismatch(graph: Graph, grid: AnyGrid, start: "Start", device: torch.device) -> str | None:
+    """How the kernel differs from the portable path on the sample `grid`, if it does."""
+    queued = Queued(start, grid, [_allocation(access, grid) for access in grid.outputs], device)
+    is_scan = isinstance(graph, Scan)
+    is_exact = _is_exact(graph.step if isinstance(graph, Scan) else graph)
     random = np.random.default_rng(0)
     # Most functions are finite in (0, 1). One NaN hides a whole sum, so sums get a round without edges.
-    has_sums = any(grid.partial_shape(access) for access in grid.outputs)
+    has_sums = bool(grid.key.groups) or any(grid.partial_shape(access) for access in grid.outputs)
     for data in ("positive", *["signed"] * has_sums, "edges"):
-        values = [_operand(access, grid.size, random, data, device) for access in grid.inputs]
+        values = [_operand(access, grid, random, data, device) for access in grid.inputs]
         spread = [
             _spread(value, access, grid, device) for value, access in zip(values, grid.inputs, strict=True)
         ]
-        expected = portable.evaluate(graph, spread, compute, device)
+        expected = _expected(graph, grid, spread, device)
         for access, actual, terms in zip(grid.outputs, queued(values), expected, strict=True):
-            wrong = _wrong(access, actual.cpu(), terms.cpu().expand(grid.size), is_exact)
-            if int(wrong.sum()) > (0 if is_exact else _SHARE_OF_OUTLIERS * len(wrong)):
+            must_equal = is_exact
+            if is_scan and access.kind is Kind.FULL and terms.shape[1] > 1:
+                terms, must_equal = terms.sum(1, dtype=torch.float64).to(terms.dtype), False
+            wrong = _wrong(access, actual.cpu(), terms.cpu().flatten(), must_equal)
+            if int(wrong.sum()) > (0 if must_equal else _SHARE_OF_OUTLIERS * len(wrong)):
                 return f"{int(wrong.sum())} of {len(wrong)} values"
     return None
+
+
+def _expected(graph: Graph, grid: AnyGrid, values: Sequence[Any], device: torch.device) -> list[Tensor]:
+    """Each output on the portable path, before any sum. A scan's have time as the second of three axes."""
+
+    def shaped(*shape: int) -> list[Any]:
+        return [value.view(shape) if isinstance(value, Tensor) else value for value in values]
+
+    def evaluate(graph: Graph, given: Sequence[Any], *shape: int) -> list[Tensor]:
+        results = portable.evaluate(graph, given, DTYPES[grid.key.compute], device)
+        return [result.expand(shape) for result in results]
+
+    if isinstance(grid, ScanGrid):
+        assert isinstance(graph, Scan)
+        outer, steps, inner = grid.shape
+        stepper = Stepper(graph.changed(axis=-2), lambda step, given: evaluate(step, given, outer, 1, inner))
+        return stepper.run(shaped(outer, -1, inner), steps, lambda results: torch.cat(results, 1))
+    if isinstance(grid, rows.RowGrid):
+        return evaluate(rows.on_matrix(graph, grid.key.groups), shaped(*grid.shape), *grid.shape)
+    return evaluate(graph, values, grid.size)
 
 
 def _is_exact(graph: Graph) -> bool:
@@ -58,32 +85,32 @@ def _is_exact(graph: Graph) -> bool:
     return "sqrt" not in used and all(PRIMITIVES[name].exact for name in used)
 
 
-def _allocation(access: Access, size: int) -> Allocation:
-    length = {Kind.FULL: size, Kind.BITS: -(-size // 8)}.get(access.kind, access.channels)
-    return Allocation((length,), (1,), torch.uint8 if access.kind is Kind.BITS else DTYPES[access.dtype])
+def _allocation(access: Access, grid: AnyGrid) -> Allocation:
+    dtype = torch.uint8 if access.kind is Kind.BITS else DTYPES[access.dtype]
+    return Allocation((grid.length(access),), (1,), dtype)
 
 
 def _operand(
-    access: Access, size: int, random: np.random.Generator, data: str, device: torch.device
+    access: Access, grid: AnyGrid, random: np.random.Generator, data: str, device: torch.device
 ) -> Tensor | float:
-    if access.kind is Kind.NUMBER:
+    if access.kind in (Kind.NUMBER, Kind.UNREAD):
         return random.uniform(0.1, 0.9)
-    (length,), _, dtype = _allocation(access, size)
+    (length,), _, dtype = _allocation(access, grid)
     numbers: Any = (
         random.uniform(0.1, 0.9, length) if data == "positive" else 2 * random.standard_normal(length)
     )
     if access.kind is Kind.BITS:
         numbers = random.integers(256, size=length)
-    elif access.kind is Kind.FULL and data == "edges":
+    elif access.kind in (Kind.FULL, Kind.SEQUENCE) and data == "edges":
         numbers[random.permutation(length)[: 4 * len(_EDGES)]] = 4 * _EDGES
     return torch.from_numpy(numbers).to(dtype).to(device)
 
 
-def _spread(value: Any, access: Access, grid: Grid, device: torch.device) -> Any:
+def _spread(value: Any, access: Access, grid: AnyGrid, device: torch.device) -> Any:
     """An operand with an element for each of the result's."""
     if access.kind is Kind.BITS:
         return bits.unpack(value, Frame.like((grid.size,), None), device)
-    if access.kind in (Kind.NUMBER, Kind.FULL):
+    if access.kind in (Kind.NUMBER, Kind.UNREAD, Kind.FULL, Kind.SEQUENCE):
         return value
     return value[torch.arange(grid.size, device=device) // access.inner % access.channels]
 
@@ -92,7 +119,7 @@ def _wrong(access: Access, actual: Tensor, terms: Tensor, is_exact: bool) -> Ten
     if access.kind is Kind.BITS:
         return bits.unpack(actual, Frame.like(terms.shape, None), actual.device) != terms
     tolerance = math.sqrt(torch.finfo(terms.dtype).eps)
-    if access.kind is Kind.FULL:
+    if access.kind in (Kind.FULL, Kind.SEQUENCE):
         expected = portable.rounded(terms, actual.dtype).double()
         if is_exact:
             flipped = (expected == 0) & (actual.signbit() != expected.signbit())
@@ -100,6 +127,9 @@ def _wrong(access: Access, actual: Tensor, terms: Tensor, is_exact: bool) -> Ten
         allowed = (tolerance + torch.finfo(actual.dtype).eps) * (expected.abs() + 0.1)
         return ~_near(actual.double(), expected, allowed)
     by_channel = terms.double().reshape(-1, access.channels, access.inner)
+    if access.statistic == "amax":
+        largest = by_channel.amax((0, 2))
+        return ~_near(actual.double(), largest, 0.0 if is_exact else tolerance * (largest.abs() + 0.1))
     expected, scale = by_channel.sum((0, 2)), (by_channel.abs() + 0.1).sum((0, 2))
     # Whether such a sum overflows depends on its order.
     in_range = scale < torch.finfo(terms.dtype).max

@@ -14,7 +14,6 @@ from gradsmith.frameworks.torch.fused import bits, buffers, gpu
 from gradsmith.frameworks.torch.fused.buffers import Allocation, Extent
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, has_device
 from gradsmith.kernels import cpu
-from gradsmith.kernels.gpu.grid import shares_channels
 from gradsmith.kernels.layout import Kind
 from gradsmith.language.config import KERNELS_OFF, kernels_enabled
 from gradsmith.runtime.backend import Fused
@@ -48,9 +47,10 @@ class Steps(Fused):
 
     @property
     def abilities(self) -> Kernels:
+        are_on = self.kernels and kernels_enabled()
         if gpu.serves(self.device):
-            return Kernels(shares_channels, reduce=False, replay=False)
-        return Kernels(reduce=self.kernels and kernels_enabled() and not cpu.unavailable())
+            return gpu.abilities(are_on)
+        return Kernels(reduce=are_on and not cpu.unavailable())
 
     def spec_of(self, value: Any) -> Spec:
         return Spec() if gpu.serves(self.device) and not has_device(value) else buffers.spec_of(value)
@@ -59,7 +59,7 @@ class Steps(Fused):
         if not (self.kernels and kernels_enabled()):
             return KERNELS_OFF
         if gpu.serves(self.device):
-            return gpu.why_no_kernel(work.graph, self.device)
+            return gpu.why_no_kernel(work, self.device)
         return cpu.why_not(work.graph) or work.obstacle
 
     def loop(self, step: Loop) -> Runner:
