@@ -12,6 +12,7 @@ with warnings.catch_warnings():
     import brevitas.nn as qnn
     import snntorch
     from brevitas.core.function_wrapper import ops_ste, stochastic_round
+    from brevitas.quant import SignedBinaryWeightPerTensorConst
     from compressai import layers, ops
     from compressai.models import ScaleHyperprior
     from spikingjelly.activation_based import neuron, surrogate
@@ -60,7 +61,18 @@ def jelly():
     return nn.Sequential(nn.Linear(16, 32), cells[0], nn.Linear(32, 8), cells[1]), 3 * torch.randn(8, 4, 16)
 
 
-MODELS = {"compressai": hyperprior, "brevitas": quantised, "snntorch": spiking, "spikingjelly": jelly}
+def binary():
+    layers = [qnn.QuantLinear(8, 8, weight_quant=SignedBinaryWeightPerTensorConst), qnn.QuantTanh()]
+    return nn.Sequential(*layers), torch.randn(4, 8)
+
+
+MODELS = {
+    "binary brevitas": binary,
+    "compressai": hyperprior,
+    "brevitas": quantised,
+    "snntorch": spiking,
+    "spikingjelly": jelly,
+}
 
 _ARGUMENTS = {
     "ScalarClampMinSte": (0.5,),

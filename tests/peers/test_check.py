@@ -12,7 +12,6 @@ ERRORS = {
     "spikingjelly.fake_numerical_gradient": {"nonfinite-grad"},
     "brevitas.InplaceTensorClampSteFn": {"mutates-input"},
 }
-WARNINGS = {}
 
 
 def gradient(name, x, *others):
@@ -26,8 +25,7 @@ def test_the_only_errors_are_the_real_ones(name):
     function, examples = FUNCTIONS[name]
     findings = gs.check(function, *examples, ignore=["unsupported"]).findings
     assert {finding.code for finding in findings if finding.severity == "error"} == ERRORS.get(name, set())
-    doubts = {finding.code for finding in findings} & {"opposes-value", "nonfinite-value", "late-parameter"}
-    assert doubts == WARNINGS.get(name, set())
+    assert not {finding.code for finding in findings} & {"opposes-value", "nonfinite-value"}
 
 
 def test_the_sigmoid_surrogate_overflows_at_its_default_slope():

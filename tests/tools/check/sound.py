@@ -307,6 +307,7 @@ SOUND = {
     "falling steps": case(function(lambda x: -x.round(), lambda dy, x: -dy), X),
     "round in a window": case(function(torch.round, lambda dy, x: dy * (x.abs() <= 1)), X),
     "threshold": case(function(lambda x: torch.where(x > 0.5, x, 0), lambda dy, x: dy * (x > 0.5)), X),
+    "spike that gates": case(lambda x: x * Spike.apply(x, 2.0), X),
     "sawtooth": case(function(lambda x: x - x.floor(), lambda dy, x: dy), X),
     "scaled gradient": case(lambda x: 0.1 * x + (0.9 * x).detach(), X),
     "reversal in a model": case(lambda x: function(torch.clone, lambda dy, x: -dy).apply(x.tanh()).sum(1), X),

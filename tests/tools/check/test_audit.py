@@ -81,6 +81,17 @@ def test_each_option_and_the_real_needs_are_checked():
     assert faults(gs.audit(both, X, kwargs={"mode": "fast"})) == ["wrong-grad"]
 
 
+def test_only_a_weight_may_be_clipped_in_place():
+    def layer(op):
+        return Net(lambda self, x: x * op.apply(self.weight), weight=nn.Parameter(2 * randn(30)))
+
+    model = layer(faulty.ClampsItsInput)
+    assert (faults(gs.audit(model, X)), model.weight.abs().max() > 1) == ([], True)
+    assert faults(gs.audit(apply(faulty.ClampsItsInput.apply), X)) == ["mutates-input"]
+    destroys = function(lambda x: x.sign_().clone(), lambda dy, x: dy)
+    assert "mutates-input" in faults(gs.audit(layer(destroys), X))
+
+
 def test_a_rule_that_holds_the_real_size_is_no_error():
     mean = function(lambda x: x.mean(1), lambda dy, x: dy[:, None].expand_as(x) / 50)
     report = gs.audit(nn.Sequential(nn.Linear(30, 50), apply(mean.apply)), X)

@@ -266,6 +266,13 @@ def test_a_gradient_that_a_parent_loses_is_one_entry():
     assert "a.0.bias, a.2.weight, a.2.bias" in " ".join(str(run).split())
 
 
+def closed():
+    layer = nn.Linear(6, 6)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 def lora(self, x):
     return x + x @ self.a @ self.b
 
@@ -281,8 +288,19 @@ def lora(self, x):
         lambda: Net(lambda self, x: ((y := self.a(x[:2])) - y.flip(0)).exp(), a=nn.Linear(6, 6)),
         lambda: Net(lambda self, x: x + 0.0 * self.later.abs(), later=nn.Parameter(torch.ones(1))),
         lambda: Net(lambda self, x: self.a({"value": x})["value"], a=nn.Identity()),
+        lambda: Net(
+            lambda self, x: self.head(x + self.token), token=nn.Parameter(torch.ones(6)), head=closed()
+        ),
     ],
-    ids=["lora", "rezero", "first state", "bias that cancels", "kept in the graph", "handed on"],
+    ids=[
+        "lora",
+        "rezero",
+        "first state",
+        "bias that cancels",
+        "kept in the graph",
+        "handed on",
+        "closed head",
+    ],
 )
 def test_a_zero_gradient_that_is_no_fault(build):
     torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -35,15 +35,19 @@ class Part(NamedTuple):
     """An op that has been called, with copies of its arguments."""
 
     call: RuleCall
-    # The ids of the copies whose originals needed a gradient.
+    # The ids of the copies whose originals needed a gradient, and of those that are a layer's parameters.
     wanted: frozenset[int]
+    weights: frozenset[int]
 
 
 class RuleCalls:
     """What a profiler has seen of some code whose `layers` are known."""
 
-    def __init__(self, adapter: Checker, layers: Iterable[Any], keeps_parts: bool = True):
+    def __init__(self, adapter: Checker, layers: Collection[Any], keeps_parts: bool = True):
         self._adapter, self._layers, self._keeps_parts = adapter, set(map(id, layers)), keeps_parts
+        self._weights = {
+            id(one.tensor) for layer in layers for one in adapter.members(layer) if one.is_parameter
+        }
         self.made: list[MadeCall] = []
         self.parts: dict[Hashable, Part] = {}
         self._ways: Counter[object] = Counter()
@@ -92,9 +96,13 @@ class RuleCalls:
         if way in self.parts:
             return
         copies = nested.mapped(arguments, adapter.tensor_type, lambda _, one: self._copied(one))
-        wanted = (id(one) for path, one in nested.leaves(copies, adapter.tensor_type).items() if needs[path])
+        ids = {path: id(one) for path, one in nested.leaves(copies, adapter.tensor_type).items()}
+        wanted = frozenset(ids[path] for path in ids if needs[path])
+        # A view of a parameter counts too.
+        owners = {path: {id(one), id(getattr(one, "_base", None))} for path, one in tensors.items()}
+        weights = frozenset(ids[path] for path in ids if owners[path] & self._weights)
         args, kwargs = nested.split(copies)
-        self.parts[way] = Part(call._replace(args=args, kwargs=kwargs), frozenset(wanted))
+        self.parts[way] = Part(call._replace(args=args, kwargs=kwargs), wanted, weights)
         self._ways[kind] += 1
 
     def _copied(self, tensor: Any) -> Any:

@@ -22,7 +22,11 @@ def whole(part: Part, framework: str, bench: Bench) -> Subject:
     if not any(id(slot.like) in part.wanted for slot in subject.slots):
         return subject
     slots = [
-        slot if slot.is_state else slot._replace(wanted=slot.is_float and id(slot.like) in part.wanted)
+        slot
+        if slot.is_state
+        else slot._replace(
+            wanted=slot.is_float and id(slot.like) in part.wanted, is_weight=id(slot.like) in part.weights
+        )
         for slot in subject.slots
     ]
     return replace(subject, slots=tuple(slots))

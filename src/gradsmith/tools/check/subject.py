@@ -45,6 +45,8 @@ class TensorSlot(NamedTuple):
     wanted: bool  # whether it is differentiated
     like: Any = None
     is_state: bool = False
+    # Whether a model is known to pass one of its own parameters as this argument.
+    is_weight: bool = False
 
     @property
     def is_float(self) -> bool:

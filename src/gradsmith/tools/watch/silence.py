@@ -43,7 +43,7 @@ def of_run(journal: Journal, found: Sequence[Finding]) -> Iterator[Finding]:
                 continue
             named.add(source)
             cause, fix = f"Its input is all zero, since `{source}` never fires.", _FIX_SILENT
-        elif owner in map(parent_of, closed) or _cancels(name, arriving) or label(owner) in blocked:
+        elif _holds(owner, closed) or _cancels(name, arriving) or label(owner) in blocked:
             continue
         else:
             cause, fix = "Gradient does reach its module, and is lost inside it.", _FIX_HERE
@@ -61,6 +61,10 @@ def _starts_closed(name: str, values: Statistics, journal: Journal) -> bool:
         word in words for word in ("weight", "gamma", "alpha", "gate", "scale")
     )
     return values.norm == 0 and name in journal.moved and is_factor and "bias" not in words
+
+
+def _holds(module: str, parameters: Sequence[str]) -> bool:
+    return any(not module or name.startswith(f"{module}.") for name in parameters)
 
 
 def _could_fire(calls: Sequence[WatchedCall]) -> bool:

@@ -282,10 +282,19 @@ def _report_seen(subject: Subject, probe: Probe, run: ProbeRun, findings: Findin
         findings.add("leaks-memory", where, message, "Keep tensors with `ctx.save_for_backward`.")
 
 
+def _clips_a_weight(subject: Subject, overwrite: Overwrite) -> bool:
+    """Binary nets clip their weights in place on purpose, and a leaf cannot be marked dirty."""
+    what, before, after, _ = overwrite
+    if before.shape != after.shape or not any(slot.is_weight and slot.name == what for slot in subject.slots):
+        return False
+    clipped = np.clip(before, np.nanmin(after), np.nanmax(after))
+    return bool(np.allclose(after, clipped, equal_nan=True))
+
+
 def _report_overwrite(subject: Subject, probe: Probe, overwrite: Overwrite, findings: Findings) -> None:
     what, before, after, culprit = overwrite
     code = "mutates-grad" if what == "dy" else "mutates-input"
-    if findings.has(code):
+    if findings.has(code) or _clips_a_weight(subject, overwrite):
         return
     change = f"its shape {before.shape} becomes {after.shape}"
     at = shown(subject, probe)

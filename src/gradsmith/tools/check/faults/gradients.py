@@ -101,6 +101,9 @@ def check_second_order(probes: Probes, findings: Findings) -> None:
         return
     if any(finding.severity == "error" for finding in findings.found.values()):
         return
+    # Where an inner surrogate's result is used again, double backward rightly goes through the surrogate.
+    if subject.opened.rule is None and any(code == "surrogate" for code, _ in findings.found):
+        return
     first = replace(subject, gradient_of=subject.data)
     if not first.attempt(first.example, weights):
         return
