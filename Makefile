@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: test lint test-main test-mxnet test-peers test-install test-gpu compile-gpu bench-gpu demo bench clean
-.PHONY: bench-scans test-torch-range test-lower-bounds test-aarch64 test-windows
+.PHONY: bench-fuse bench-scans test-torch-range test-lower-bounds test-aarch64 test-windows
 
 test: lint test-main test-mxnet
 
@@ -45,6 +45,9 @@ compile-gpu: .venv/gpu.done
 
 demo: .venv/demo.done
 	$(BIN)/python examples/binary_digits.py
+
+bench-fuse: .venv-peers/peers.done
+	.venv-peers/bin/python -m benchmarks.fuse
 
 bench-scans: .venv-peers/peers.done
 	.venv-peers/bin/python -m benchmarks.scans

@@ -70,6 +70,7 @@ __all__ = [
     "expm1",
     "exponent",
     "floor",
+    "fuse",
     "isfinite",
     "isnan",
     "lift",
@@ -104,7 +105,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import gradsmith` quick.
-_TOOLS = ("audit", "check", "diff", "emit", "lift", "record", "watch")
+_TOOLS = ("audit", "check", "diff", "emit", "fuse", "lift", "record", "watch")
 # These import a framework, so `from gradsmith import *` leaves them out too.
 _FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
@@ -117,6 +118,7 @@ if _typing.TYPE_CHECKING:
     from gradsmith.tools.check import check
     from gradsmith.tools.diff import diff
     from gradsmith.tools.emit import emit
+    from gradsmith.tools.fuse import fuse
     from gradsmith.tools.lift import lift
     from gradsmith.tools.record import record
     from gradsmith.tools.watch import watch

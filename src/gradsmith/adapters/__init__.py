@@ -22,6 +22,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 
 from gradsmith.adapters.checking import Forward, Function, Job, Opened, RuleCall, StandIns, Transform
+from gradsmith.adapters.fusing import Attributes, Finish, Swapped
 from gradsmith.adapters.lifting import Branches, BranchTrace
 from gradsmith.adapters.models import Around, Array, Member, Roots, Types, Unreadable
 from gradsmith.adapters.undo import Undo
@@ -303,6 +304,58 @@ class Lifter(Protocol):
         """The formulas of one run of `call` and its backward, along the branches that `way` takes."""
 
 
+class Fuser(Interceptor, Protocol):
+    """The adapter for `gs.fuse`. It reads a module, runs it on the side, and swaps its forward."""
+
+    lifter: Lifter
+
+    def attributes(self, module: Any) -> Attributes: ...
+    def set_forward(self, module: Any, forward: Swapped | None) -> None: ...
+    def intercept_forward(self, module: Any, around: Around, undo: Undo) -> None: ...
+
+    def isolate(self, modules: Sequence[Any], undo: Undo) -> None:
+        """Whatever the modules then do to themselves or to their tensors is undone."""
+
+    def record_gradients(self, undo: Undo) -> None: ...
+
+    def step_aside(self, undo: Undo) -> None:
+        """Hides what runs next from the generators, and from whatever watches the running forward."""
+
+    def is_plain(self) -> bool:
+        """Whether no compiler, transform or global hook is at work."""
+
+    def layout(self, value: Any) -> Hashable | None:
+        """All about a tensor but its values, or None for anything but a plain dense tensor."""
+
+    def mode(self, tensor: Any) -> Hashable:
+        """The framework's switches that affect a call with this tensor."""
+
+    def arithmetic(self, tensors: Sequence[Any]) -> Hashable:
+        """What a kernel's trials depend on besides its formulas: narrow dtypes, and the kind of device."""
+
+    def size(self, tensor: Any) -> int: ...
+    def version_of(self, tensor: Any) -> int: ...
+    def needs_gradient(self, tensor: Any) -> bool: ...
+    def finish(self, result: Any) -> Finish: ...
+
+    def stand_in(self, tensor: Any, wanted: bool) -> Any:
+        """A copy of the same class that is in no autograd graph."""
+
+    def scratch(self, value: Any) -> Any:
+        """A copy that a model may modify, if this is a tensor."""
+
+    def gradients(
+        self, results: Sequence[Any], sources: Sequence[Any], dys: Sequence[Any], again: bool = False
+    ) -> Sequence[Any]:
+        """Zeros where there is none. With `again`, they can be differentiated."""
+
+    def wait(self, tensor: Any) -> None:
+        """Returns when the tensor's device has finished its work."""
+
+    def before_second_derivative(self, results: Sequence[Any], action: Callable[[], None]) -> None:
+        """Calls `action` if a backward that is itself recorded reaches these."""
+
+
 class Machine(Protocol):
     """The adapter that tells `gradsmith doctor` which threads and devices a framework finds."""
 
@@ -341,4 +394,5 @@ WATCHER = Part[Watcher]("watching", "Watcher")
 REPLAYER = Part[Replayer]("replaying", "Replayer")
 RECORDER = Part[Recorder]("recording", "Recorder")
 LIFTER = Part[Lifter]("lifting", "Lifter")
+FUSER = Part[Fuser]("fusing", "Fuser")
 MACHINE = Part[Machine]("machine", "Machine")

@@ -56,6 +56,17 @@ def for_lift() -> None:
     _require("`gs.lift`", {"_C._autograd._get_sequence_nr": _numbers_the_next_node})
 
 
+def for_fuse() -> None:
+    _require(
+        "`gs.fuse`",
+        {
+            "_C._autograd._top_saved_tensors_default_hooks": lambda get: get(False) is None,
+            "nn.Module._replicate_for_data_parallel": callable,
+            "nn.modules.module._global_forward_hooks": lambda hooks: isinstance(hooks, dict),
+        },
+    )
+
+
 def _numbers_the_next_node(get: Any) -> bool:
     return bool(get() == _leaf().clone().grad_fn._sequence_nr())
 

@@ -150,5 +150,5 @@ class Reduction(NamedTuple):
         return node / self.repeats if op == "sum" and self.repeats > 1 else node
 
     @property
-    def count(self) -> Node:
+    def counted(self) -> Node:
         return self.over("sum", const(1.0))

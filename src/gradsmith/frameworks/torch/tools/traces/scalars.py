@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -43,8 +44,4 @@ def tensors_as_items(is_traced: Callable[[Tensor], bool], undo: Undo) -> None:
         return plain_tensor(data, *args, **kwargs)
 
     undo.override(vars(torch), "tensor", tensor)
-    if "item" in vars(Tensor):
-        undo.callback(setattr, Tensor, "item", plain_item)
-    else:
-        undo.callback(lambda: "item" in vars(Tensor) and delattr(Tensor, "item"))
-    Tensor.item = item  # type: ignore[method-assign,assignment]
+    undo.enter_context(patch.object(Tensor, "item", item))

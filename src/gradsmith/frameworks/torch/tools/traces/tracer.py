@@ -176,7 +176,7 @@ class Tracer(TorchDispatchMode):
     def _operator(
         self, name: str, args: Any, kwargs: Mapping[str, Any], result: Tensor, is_logic: bool
     ) -> Element:
-        every = {**dict(enumerate(args)), **kwargs}
+        every: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         operands = {key: one for key, one in every.items() if not isinstance(one, str | None)}
 
         def build(*nodes: Node) -> Node:
@@ -288,12 +288,12 @@ class Tracer(TorchDispatchMode):
         if run.runs.group:
             self._note(run.runs.group)
         elif self.way.counts and run.length > 1:
-            self.lengths[run.length] = run.count
+            self.lengths[run.length] = run.counted
         if name in ("mean", "var", "std", "var_mean") and run.length > 1 and not self.in_backward:
             lost = 1 if named.get("correction") is None else named["correction"]
-            lengths = {run.length: run.count}
+            lengths: dict[float, Node] = {run.length: run.counted}
             if name != "mean" and run.length > lost:
-                lengths[2 / (run.length - lost)] = 2 / (run.count - lost)
+                lengths[2 / (run.length - lost)] = 2 / (run.counted - lost)
             self.lengths_by_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, lengths)
 
     def _mask(self, name: str, tensor: Tensor, indices: Any) -> Node:

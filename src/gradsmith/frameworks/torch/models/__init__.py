@@ -1,0 +1,1 @@
+"""What changes a whole torch model, for good."""

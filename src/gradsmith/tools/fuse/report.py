@@ -1,0 +1,73 @@
+"""The report of `gs.fuse`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gradsmith.adapters.undo import uninterrupted
+from gradsmith.tools.fuse.forward import FusedForward
+from gradsmith.tools.fuse.trials import Times
+from gradsmith.tools.model.tree import label
+from gradsmith.tools.report import Report
+from gradsmith.tools.report.layout import Table, figure
+
+
+class Fused(NamedTuple):
+    name: str
+    kind: str
+    times: Times
+    forward: FusedForward
+
+
+class LeftAlone(NamedTuple):
+    name: str
+    kind: str
+    reason: str
+
+
+class FuseReport(Report):
+    """What was fused with the gain, and why the other modules were not. `names` lists the fused ones."""
+
+    findings = ()
+
+    def __init__(self, model: str, fused: Sequence[Fused], left: Sequence[LeftAlone]):
+        self._model, self._fused, self._left = model, fused, left
+        self.names = [one.name for one in fused]
+
+    def undo(self) -> None:
+        """Gives each fused module its own forward back."""
+        with uninterrupted():
+            for one in self._fused:
+                one.forward.remove()
+
+    def _title(self) -> str:
+        return f"gs.fuse of {self._model}"
+
+    def _summary(self) -> str:
+        return f"{len(self._fused)} fused, {len(self._left)} left alone"
+
+    def _tables(self) -> Sequence[Table]:
+        fused = [
+            [label(name), kind, figure(own * 1e3), figure(ours * 1e3), f"{own / ours:.1f}x"]
+            for name, kind, (own, ours), _ in self._fused
+        ]
+        alike = defaultdict(list)
+        for one in self._left:
+            alike[one.reason].append(one)
+        left = [
+            [label(first.name) + f" and {len(more)} more" * bool(more), first.kind, f"It {reason}."]
+            for reason, (first, *more) in alike.items()
+        ]
+        tables = [
+            Table(
+                "Fused: one forward and backward", ["module", "class", "own ms", "fused ms", "gain"], fused, 2
+            ),
+            Table("Left alone", ["module", "class", "why"], left, 3),
+        ]
+        return [table for table in tables if table.rows]
+
+    def _data(self) -> dict[str, Any]:
+        return {
+            "fused": [{"name": one.name, "kind": one.kind, **one.times._asdict()} for one in self._fused],
+            "left_alone": [one._asdict() for one in self._left],
+        }

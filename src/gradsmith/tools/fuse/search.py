@@ -1,0 +1,108 @@
+"""The search of a model, from the top down, for the largest modules that are worth fusing."""
+
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from gradsmith.adapters import Fuser
+from gradsmith.adapters.lifting import Inexpressible
+from gradsmith.errors import GradsmithError
+from gradsmith.tools.fuse import trials
+from gradsmith.tools.fuse.calls import Call, Reading
+from gradsmith.tools.fuse.forward import FIRST_GAP, FusedForward
+from gradsmith.tools.fuse.kernels import Kernel
+from gradsmith.tools.fuse.report import Fused, LeftAlone
+from gradsmith.tools.fuse.snapshot import Snapshot
+from gradsmith.tools.lift.exploring import place_of
+from gradsmith.tools.model.tree import Tree, joined, label
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# A smaller gain could be chance.
+_LEAST_GAIN = 1.15
+
+
+class Search:
+    """Its results are `fused`, whose forwards are yet to be installed, and `left`."""
+
+    def __init__(self, tree: Tree[Fuser], calls: Mapping[str, Arguments]):
+        self._tree, self._adapter, self._calls = tree, tree.adapter, calls
+        self.fused: list[Fused] = []
+        self.left: list[LeftAlone] = []
+        # Modules with the same formulas share a kernel, and with the same layouts their trials too.
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._verdicts: dict[Hashable, trials.Times | Inexpressible] = {}
+        pending, seen = [""], set()
+        while pending:
+            if (name := tree.first_names[pending.pop()]) not in seen:
+                seen.add(name)
+                if name not in calls or not self._fuses(name):
+                    pending += [
+                        joined(name, key) for key in reversed(list(tree.adapter.children(tree.modules[name])))
+                    ]
+
+    def _fuses(self, name: str) -> bool:
+        module = self._tree.modules[name]
+        try:
+            self.fused.append(self._examined(name, module))
+        except Inexpressible as error:
+            self.left.append(LeftAlone(name, type(module).__name__, f"{error.action}{place_of(error)}"))
+            return False
+        return True
+
+    def _examined(self, name: str, module: Any) -> Fused:
+        if "forward" in vars(module):
+            raise Inexpressible("has a `forward` that other code has put on it")
+        if (snapshot := Snapshot(module, self._adapter)).has_inner_hooks:
+            raise Inexpressible("has a hook on a module inside it")
+        call = Call(module, *self._calls[name], snapshot, self._adapter)
+        if not call.tensors:
+            raise Inexpressible("reads no tensor")
+        wanted, reading = _widest(call)
+        if reading.traced.notes.operators < 2 or any(one.op == "leaf" for one in reading.traced.values):
+            raise Inexpressible("runs one operator at most, or returns a tensor as it is")
+        formulas = tuple(reading.formulas.items())
+        key = formulas, *map(self._adapter.layout, call.tensors)
+        if formulas not in self._kernels:
+            self._kernels[formulas] = Kernel(call, reading)
+        forward = FusedForward(label(name), module, self._kernels[formulas], self._adapter)
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = _tried(call, wanted, reading, self._kernels[formulas], forward)
+            except Inexpressible as error:
+                self._verdicts[key] = error
+            except GradsmithError as error:
+                self._verdicts[key] = Inexpressible(f"gives an op that fails: {str(error).splitlines()[0]}")
+        if isinstance(verdict := self._verdicts[key], Inexpressible):
+            raise verdict
+        forward.expect(*self._calls[name])
+        forward.schedule_checks(FIRST_GAP)
+        return Fused(name, type(module).__name__, verdict, forward)
+
+
+def _widest(call: Call) -> tuple[list[int], Reading]:
+    """With a gradient for every float argument, if the module has those."""
+    every, needed = call.wanted(every_argument=True), call.wanted()
+    reading = call.read(needed)
+    if every != needed and reading.traced.notes.operators > 1:
+        try:
+            wider = call.read(every)
+        except Inexpressible:
+            return needed, reading
+        if reading.formulas.items() <= wider.formulas.items():
+            return every, wider
+    return needed, reading
+
+
+def _tried(
+    call: Call, wanted: list[int], reading: Reading, kernel: Kernel, forward: FusedForward
+) -> trials.Times:
+    if (fitted := kernel.fitted(call, reading)) is None:
+        raise Inexpressible("returns another shape than its inputs have")
+    forward.schedule_checks(sys.maxsize)
+    times = trials.times(call, forward)
+    if times.own < _LEAST_GAIN * times.fused:
+        raise Inexpressible(f"gains too little: fused, it is {times.own / times.fused:.2f}x as fast")
+    trials.verify(call, fitted, wanted)
+    if kernel.has_second_derivative is None:
+        kernel.has_second_derivative = trials.has_second_derivative(call, fitted, wanted)
+    return times
