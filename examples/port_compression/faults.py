@@ -1,7 +1,6 @@
 """Plants the usual porting mistakes in port.py, one at a time, and shows `gs.diff` pin each to its layer.
 
-python examples/port_compression/reference.py reference.safetensors
-gradsmith diff reference.safetensors examples/port_compression/port.py:build
+gradsmith record examples/port_compression/reference.py:build -o reference.safetensors
 python -m examples.port_compression.faults reference.safetensors
 """
 
@@ -28,12 +27,12 @@ class RuleThatReadsOut(Rule):
 
 
 class LowerBound(nn.Cell):
-    """Written by hand. `rule` is a Cell, or by mistake its `construct`."""
+    """Written by hand. `rule` is a Cell, or by mistake a function."""
 
-    def __init__(self, rule):
+    def __init__(self, rule, bound=0.11):
         super().__init__()
         self.rule = rule
-        self.register_buffer("bound", ms.Tensor([0.11], ms.float32))
+        self.register_buffer("bound", ms.Tensor([bound], ms.float32), persistent=False)
 
     def construct(self, x):
         return self.rule(x, self.bound)
@@ -54,8 +53,8 @@ def gdn_drops_its_bias(model):
 
 
 def convolution_drops_its_bias(model):
-    # MindSpore's default.
-    model.scales[0] = nn.Conv2d(8, 8, 3, pad_mode="pad", padding=1)
+    # MindSpore's default. The reference's bias is still zero, so the values agree.
+    model.hyper_encoder[0] = nn.Conv2d(8, 8, 3, 2, pad_mode="pad", padding=1)
 
 
 def another_padding(model):
@@ -67,19 +66,64 @@ def another_epsilon(model):
     model.encoder[3] = nn.BatchNorm2d(8, eps=1e-3)
 
 
-def no_rounding(model):
-    model.quantise = lambda y: y
+def torchs_momentum(model):
+    # MindSpore's equal of torch's 0.1 is 0.9.
+    model.encoder[3] = nn.BatchNorm2d(8, momentum=0.1)
 
 
-# Each fault, and the layer that it belongs to. The model's own name is empty.
+def another_slope(model):
+    # MindSpore's default is 0.2, and torch's 0.01.
+    model.hyper_encoder[1] = nn.LeakyReLU()
+
+
+def noise_from_zero_to_one(model):
+    model.bottleneck.quantise = lambda z: z + ops.rand_like(z)
+
+
+def rounding_in_training(model):
+    model.gaussian.quantise = gs.ops.round_ste
+
+
+def noise_that_raises(model):
+    # The bounds have to be tensors.
+    model.bottleneck.quantise = lambda z: z + ops.uniform(z.shape, -0.5, 0.5)
+
+
+def another_bound(model):
+    # No checkpoint holds this buffer, so nothing would ever mend it.
+    model.gaussian.scale_bound = port.lower_bound(5.0)
+
+
+def maximum_for_a_bound(model):
+    # Most of gamma starts exactly on the bound, where only the gradients differ.
+    model.encoder[1].gamma_bound = LowerBound(ops.maximum, 1e-3)
+
+
+def results_in_another_order(model):
+    class Rotated(port.GaussianConditional):
+        def construct(self, y, scale):
+            y, likelihood, bits = super().construct(y, scale)
+            return bits, y, likelihood
+
+    model.gaussian = Rotated()
+
+
+# Each fault, and the layer that it belongs to.
 FAULTS = {
     bprop_reads_out: "gaussian.scale_bound",
     construct_skips_bprop: "gaussian.scale_bound",
     gdn_drops_its_bias: "decoder.1",
-    convolution_drops_its_bias: "scales.0",
+    convolution_drops_its_bias: "hyper_encoder.0",
     another_padding: "encoder.2",
     another_epsilon: "encoder.3",
-    no_rounding: "",
+    torchs_momentum: "encoder.3",
+    another_slope: "hyper_encoder.1",
+    noise_from_zero_to_one: "bottleneck",
+    rounding_in_training: "gaussian",
+    noise_that_raises: "bottleneck",
+    another_bound: "gaussian.scale_bound",
+    maximum_for_a_bound: "encoder.1.gamma_bound",
+    results_in_another_order: "gaussian",
 }
 
 
@@ -94,9 +138,9 @@ def main(path):
     print("The faithful port is clean.")
     for fault, layer in FAULTS.items():
         report = gs.diff(path, planted(fault))
-        (error,) = (finding for finding in report.findings if finding.severity == "error")
+        error = next(finding for finding in report.findings if finding.severity == "error")
         assert report.first == layer
-        print(f"\n{fault.__name__}: {error.code} at {error.where}\n  {error.message}")
+        print(f"\n{fault.__name__}: {error.code} at {error.where}\n  {error.message}\n  {error.fix}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A small learned image codec in PyTorch, with its custom gradients written by hand.
+"""A small hyperprior image codec in PyTorch, with its custom gradients written by hand.
 
 The design follows Ballé et al., "Variational image compression with a scale hyperprior" (2018).
 """
@@ -24,7 +24,7 @@ class LowerBound(nn.Module):
 
     def __init__(self, bound):
         super().__init__()
-        self.register_buffer("bound", torch.tensor([bound]))
+        self.register_buffer("bound", torch.tensor([bound]), persistent=False)
 
     def forward(self, x):
         return _LowerBound.apply(x, self.bound)
@@ -35,7 +35,7 @@ class GDN(nn.Module):
         super().__init__()
         self.inverse = inverse
         self.beta = nn.Parameter(torch.rand(channels) + 0.5)
-        self.gamma = nn.Parameter(0.3 * torch.eye(channels) + 0.05 * torch.randn(channels, channels))
+        self.gamma = nn.Parameter((0.3 * torch.eye(channels)).clamp(min=1e-3))
         self.beta_bound, self.gamma_bound = LowerBound(1e-3), LowerBound(1e-3)
 
     def forward(self, x):
@@ -44,22 +44,45 @@ class GDN(nn.Module):
         return x * norm if self.inverse else x / norm
 
 
-class Gaussian(nn.Module):
+def quantise(y, training):
+    """Training adds noise as wide as a step, which has a gradient. Rounding is for the real thing."""
+    return y + torch.empty_like(y).uniform_(-0.5, 0.5) if training else y.round()
+
+
+class EntropyBottleneck(nn.Module):
+    """A learned density for each channel. Its cumulative distribution is a small network that only rises."""
+
+    def __init__(self, channels, width=3):
+        super().__init__()
+        self.inner = nn.Parameter(torch.full((channels, 1, 1, width), -1.0))
+        self.shift = nn.Parameter(torch.rand(channels, 1, 1, width) - 0.5)
+        self.bend = nn.Parameter(torch.zeros(channels, 1, 1, width))
+        self.outer = nn.Parameter(torch.full((channels, 1, 1, width), -1.0))
+        self.likelihood_bound = LowerBound(1e-9)
+
+    def cumulative(self, z):
+        hidden = z[..., None] * nn.functional.softplus(self.inner) + self.shift
+        hidden = hidden + self.bend.tanh() * hidden.tanh()
+        return (hidden * nn.functional.softplus(self.outer)).sum(-1).sigmoid()
+
+    def forward(self, z):
+        z = quantise(z, self.training)
+        likelihood = self.likelihood_bound(self.cumulative(z + 0.5) - self.cumulative(z - 0.5))
+        return z, likelihood, -likelihood.log2()
+
+
+class GaussianConditional(nn.Module):
     """The mass of a centred normal distribution within 0.5 of y."""
 
     def __init__(self):
         super().__init__()
         self.scale_bound, self.likelihood_bound = LowerBound(0.11), LowerBound(1e-9)
-        # Empty until `update`, as entropy coders' tables are.
-        self.register_buffer("scale_table", torch.empty(0))
-
-    def update(self):
-        self.scale_table = torch.logspace(-1, 2, 64)
 
     def forward(self, y, scale):
-        width = self.scale_bound(scale) * 2**0.5
+        y, width = quantise(y, self.training), self.scale_bound(scale) * 2**0.5
         mass = torch.erfc((y.abs() - 0.5) / width) - torch.erfc((y.abs() + 0.5) / width)
-        return self.likelihood_bound(mass / 2)
+        likelihood = self.likelihood_bound(mass / 2)
+        return y, likelihood, -likelihood.log2()
 
 
 class Codec(nn.Module):
@@ -71,31 +94,28 @@ class Codec(nn.Module):
             nn.Conv2d(channels, channels, 3, stride=2, padding=1),
             nn.BatchNorm2d(channels),
         )
-        self.scales = nn.Sequential(nn.Conv2d(channels, channels, 3, padding=1), nn.ReLU(inplace=True))
-        self.gaussian = Gaussian()
+        self.hyper_encoder = nn.Sequential(nn.Conv2d(channels, channels, 3, 2, padding=1), nn.LeakyReLU())
+        self.bottleneck = EntropyBottleneck(channels)
+        self.hyper_decoder = nn.Sequential(
+            nn.ConvTranspose2d(channels, channels, 4, stride=2, padding=1), nn.ReLU(inplace=True)
+        )
+        self.gaussian = GaussianConditional()
         self.decoder = nn.Sequential(
             nn.ConvTranspose2d(channels, channels, 4, stride=2, padding=1),
             GDN(channels, inverse=True),
             nn.ConvTranspose2d(channels, 3, 4, stride=2, padding=1),
         )
+        nn.init.zeros_(self.hyper_encoder[0].bias)
+        self.hyper_decoder[0].bias.data = torch.linspace(0, 2, channels)
 
     def forward(self, x):
         y = self.encoder(x)
-        rounded = y + (y.round() - y).detach()
-        return {"image": self.decoder(rounded), "likelihood": self.gaussian(rounded, self.scales(y.abs()))}
+        z, _, z_bits = self.bottleneck(self.hyper_encoder(y.abs()))
+        y, _, y_bits = self.gaussian(y, self.hyper_decoder(z))
+        return {"image": self.decoder(y), "bits": y_bits.sum() + z_bits.sum()}
 
 
 def build():
-    """The model, and a batch to record it on."""
+    """The model, in training mode, and the arguments to record it on."""
     torch.manual_seed(0)
-    model = Codec()
-    model.gaussian.update()
-    return model, torch.rand(2, 3, 16, 16)
-
-
-if __name__ == "__main__":
-    import sys
-
-    import gradsmith as gs
-
-    gs.record(*build()).save(sys.argv[1] if len(sys.argv) > 1 else "reference.safetensors")
+    return Codec(), (torch.rand(2, 3, 16, 16),)

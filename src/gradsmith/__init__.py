@@ -60,6 +60,7 @@ __all__ = [
     "check",
     "clip",
     "config",
+    "convert",
     "cos",
     "diff",
     "emit",
@@ -105,7 +106,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps `import gradsmith` quick.
-_TOOLS = ("audit", "check", "diff", "emit", "fuse", "lift", "record", "watch")
+_TOOLS = ("audit", "check", "convert", "diff", "emit", "fuse", "lift", "record", "watch")
 # These import a framework, so `from gradsmith import *` leaves them out too.
 _FRAMEWORKS = ("keras", "mindspore", "mxnet", "torch")
 
@@ -116,6 +117,7 @@ if _typing.TYPE_CHECKING:
     from gradsmith import torch as torch
     from gradsmith.tools.audit import audit
     from gradsmith.tools.check import check
+    from gradsmith.tools.convert import convert
     from gradsmith.tools.diff import diff
     from gradsmith.tools.emit import emit
     from gradsmith.tools.fuse import fuse

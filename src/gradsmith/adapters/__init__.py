@@ -16,6 +16,7 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import resources
+from pathlib import Path
 from types import FrameType
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -24,7 +25,7 @@ import numpy as np
 from gradsmith.adapters.checking import Forward, Function, Job, Opened, RuleCall, StandIns, Transform
 from gradsmith.adapters.fusing import Attributes, Finish, Swapped
 from gradsmith.adapters.lifting import Branches, BranchTrace
-from gradsmith.adapters.models import Around, Array, Member, Roots, Types, Unreadable
+from gradsmith.adapters.models import Around, Array, Member, NoiseSource, Roots, Types, Unreadable
 from gradsmith.adapters.undo import Undo
 from gradsmith.adapters.watching import Edge, Listener, Packed, ViewBase
 from gradsmith.errors import GradsmithError
@@ -274,6 +275,15 @@ class Tape(Protocol):
 class Replayer(Interceptor, Protocol):
     """The adapter for `gs.diff`. It runs a port's modules on a recording's weights and inputs."""
 
+    # A finding's code -> the framework's own usual cause of it.
+    advice: ClassVar[Mapping[str, str]] = {}
+    # What a checkpoint's name must end in, and the call that loads one.
+    checkpoint_suffix: ClassVar[str] = ""
+    loader: ClassVar[str]
+    replaces_noise: ClassVar[bool] = False
+    # Whether BatchNorm's running variance divides by the batch's size, where others divide by one less.
+    keeps_biased_variance: ClassVar[bool] = False
+
     def tape(self, module: Any, training: bool) -> Tape: ...
 
     def borrow(self, modules: Sequence[Any], weights: Sequence[Any], undo: Undo) -> None:
@@ -281,6 +291,31 @@ class Replayer(Interceptor, Protocol):
 
     def assign(self, weight: Any, values: Array) -> None:
         """Gives a member's tensor these values, and their shape."""
+
+    def values_of(self, weight: Any) -> Array:
+        """A copy of the values of a member's tensor."""
+        return self.array(weight)
+
+    def replace_noise(self, source: NoiseSource, undo: Undo) -> None:
+        """Makes uniform, normal, Bernoulli and dropout draws take their noise from `source`.
+
+        A Bernoulli draw is 1, and a dropout keeps an element, where uniform noise is below the probability.
+        """
+        return None
+
+    def settings_of(self, module: Any) -> Mapping[str, Any]:
+        """A module's own attributes. `momentum` is the share that a running statistic takes from a batch."""
+        return dict(vars(module))
+
+    def save(self, model: Any, path: Path) -> None:
+        """Writes the framework's own kind of checkpoint."""
+
+    def load(self, model: Any, path: Path) -> None:
+        """Loads one as `loader` does."""
+
+    def is_container(self, module: Any) -> bool:
+        """Whether it only holds state or children, and cannot be called."""
+        return False
 
     def set_training(self, module: Any, training: bool) -> None: ...
 

@@ -1,8 +1,8 @@
 """The records and helpers that every framework's adapters share for reading and patching models."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -15,6 +15,10 @@ Types = type | tuple[type, ...]
 Roots = list[tuple[Any, Array]]
 # (the real call, its arguments, its keyword arguments) -> what the caller gets
 Around = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+NoiseKind = Literal["uniform", "normal"]
+# (the kind, the shape, a ticket) -> noise that is uniform on (0, 1) or standard normal, or None to leave the
+# draw alone. A checkpoint that runs a call again brings the same tickets, and so gets the same noise.
+NoiseSource = Callable[[NoiseKind, tuple[int, ...], Hashable], Array | None]
 
 
 class Unreadable(Exception):

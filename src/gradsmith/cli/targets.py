@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gradsmith.errors import GradsmithError
+from gradsmith.language.kinds import framework_of
 
 _STDOUT, _STDERR = 1, 2
 # The folders of the files loaded so far.
@@ -39,6 +40,21 @@ def load_module(place: str) -> ModuleType:
     is_module = all(part.isidentifier() for part in place.split(".")) and not place.lower().endswith(".py")
     with printing_to_stderr():
         return _module(place) if is_module else _file(place)
+
+
+def built(target: str, wanted: str) -> object:
+    """What `target` names, or if that is a function or a class, what it returns."""
+    found = load(target)
+    if framework_of(type(found)) or not callable(found):
+        return found
+    with printing_to_stderr():
+        try:
+            return found()
+        except Exception as error:
+            raise GradsmithError(
+                f"`{target}` raises {type(error).__name__} when called: {' '.join(str(error).split())}\n"
+                f"Name a function that takes no arguments and returns {wanted}."
+            ) from error
 
 
 @contextmanager

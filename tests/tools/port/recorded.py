@@ -4,6 +4,8 @@ from tests.processes import ROOT
 
 # From `fixture_model` in test_record.py, by the first release. It must never be made again.
 VERSION_1 = ROOT / "tests" / "fixtures" / "recordings" / "version-1.safetensors"
+# From `noisy_model` there. Nor must this one.
+VERSION_2 = VERSION_1.with_name("version-2.safetensors")
 
 
 def found(report, severity):

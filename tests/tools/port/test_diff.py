@@ -114,7 +114,7 @@ def test_another_convention_at_ties_is_not_passed_over():
 
     assert compare(step(torch.ge), step(torch.gt), data().relu()).first == ""
     report = compare(apply(torch.round), apply(lambda x: (x + 0.5).floor()), torch.arange(8) + 0.5)
-    assert found(report, "warning") == [("excused", "(model)")]
+    assert found(report, "error") == [("forward", "(model)")]
 
 
 def test_a_gradient_that_cancels_to_noise_is_no_fault():
@@ -150,15 +150,6 @@ def test_nan_must_be_in_the_same_places():
     assert not compare(apply(torch.sqrt), apply(lambda x: x.abs().sqrt())).ok
 
 
-def test_a_random_layer_is_skipped_and_the_rest_is_compared():
-    report = compare(chain(nn.Dropout()), chain(nn.Dropout()))
-    assert (report.skipped, found(report, "warning"), report.ok) == (["1.1"], [("skipped", "1.1")], True)
-    assert len(report.layers) == 5
-    report = compare(nn.Dropout(), nn.Dropout())
-    assert found(report, "error") == [("nothing-compared", "(model)")]
-    assert compare(chain(nn.Identity()), chain(apply(lambda x: x + torch.randn_like(x)))).first == "1.1"
-
-
 def test_the_port_takes_the_references_mode_and_gets_its_own_state_back():
     reference = chain(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout().eval()))
     port = copy.deepcopy(reference).eval()
@@ -184,7 +175,7 @@ def test_an_unmatched_layer_is_tested_as_part_of_its_parent():
     assert (report.ok, report.skipped, report.layers[0].parameter_grad < 1e-5) == (True, ["0", "1"], True)
     assert compare(reference, inline(torch.sigmoid), names=names).first == ""
     report = compare(reference, inline(torch.tanh))
-    unmatched = [where for code, where in found(report, "warning") if code == "unmatched-weight"]
+    unmatched = [where for code, where in found(report, "error") if code == "unmatched-weight"]
     assert (unmatched, report.ok) == (["0.weight", "0.bias", "w", "b"], False)
 
 

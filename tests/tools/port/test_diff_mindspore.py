@@ -15,7 +15,8 @@ from tests.tools.watch.models import Net, data
 @pytest.fixture(scope="module")
 def recording(tmp_path_factory):
     path = tmp_path_factory.mktemp("codec") / "reference.safetensors"
-    gs.record(*reference.build()).save(path)
+    model, args = reference.build()
+    gs.record(model, *args).save(path)
     return path
 
 
@@ -29,8 +30,8 @@ def test_the_faithful_port_is_clean_and_left_as_it_was(recording):
     before = state_of(model)
     report = gs.diff(recording, model)
     assert_clean(report)
-    assert len(report.layers) == 20
-    assert ("resized", "gaussian.scale_table") in found(report, "note")
+    assert len(report.layers) == 25
+    assert "unpaired-noise" not in {finding.code for finding in report.findings}
     assert state_of(model) == before
 
 
@@ -113,4 +114,5 @@ def test_mindspore_as_the_reference_with_the_usual_renames():
     assert state_of(model) == before
     layers = torch.nn.Embedding(7, 4), torch.nn.LayerNorm(4), torch.nn.Conv1d(3, 2, 1), torch.nn.PReLU()
     report = gs.diff(recording, torch.nn.Sequential(*layers, torch.nn.Dropout()))
-    assert (report.ok, found(report, "warning"), len(report.layers)) == (True, [("skipped", "4")], 5)
+    assert_clean(report)
+    assert len(report.layers) == 6

@@ -5,7 +5,8 @@ import pytest
 from mxnet.gluon import nn
 
 import gradsmith as gs
-from tests.tools.port.recorded import VERSION_1, assert_clean, faulty, found
+from gradsmith.tools.convert import to_checkpoint
+from tests.tools.port.recorded import VERSION_1, VERSION_2, assert_clean, faulty, found
 
 
 class Port(nn.HybridBlock):
@@ -54,3 +55,34 @@ def test_faults_are_pinned(change, code, layer):
 def test_mxnet_cannot_be_the_reference():
     with pytest.raises(gs.GradsmithError, match="needs a torch Module or a MindSpore Cell"):
         gs.record(Port(), mx.nd.ones(1))
+
+
+class Noisy(nn.HybridBlock):
+    """The port of `noisy_model` in test_record.py."""
+
+    def __init__(self, rate=0.25, momentum=0.9):
+        super().__init__()
+        self.dense, self.norm, self.drop = nn.Dense(8), nn.BatchNorm(momentum=momentum), nn.Dropout(rate)
+
+    def hybrid_forward(self, F, x, shift=0, gain=1):
+        h = self.norm(self.dense(x))
+        return self.drop(h) * gain, F.tanh(h + shift)
+
+
+def test_noise_is_compared_by_its_spread_and_running_statistics_by_their_values():
+    mx.random.seed(0)
+    report = gs.diff(VERSION_2, Noisy())
+    assert_clean(report)
+    assert {("unpaired-noise", "drop"), ("buffer-update", "norm")} <= set(found(report, "note"))
+    report = gs.diff(VERSION_2, Noisy(rate=0.6, momentum=0.1))
+    assert found(report, "error") == [("buffer-update", "norm"), ("forward", "drop")]
+
+
+def test_a_converted_checkpoint_loads_with_gluon(tmp_path):
+    report = to_checkpoint(VERSION_2, Noisy(), None, tmp_path / "port.params")
+    report.assert_ok(strict=True)
+    port = Noisy()
+    with pytest.raises(gs.GradsmithError, match="no values yet"):
+        gs.diff(VERSION_2, port, lend=False)
+    port.load_parameters(str(tmp_path / "port.params"))
+    assert_clean(gs.diff(VERSION_2, port, lend=False))

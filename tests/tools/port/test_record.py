@@ -15,7 +15,7 @@ from torch import nn
 
 import gradsmith as gs
 from gradsmith.tools import progress
-from tests.tools.port.recorded import VERSION_1, assert_clean
+from tests.tools.port.recorded import VERSION_1, VERSION_2, assert_clean, faulty, found
 from tests.tools.watch.models import Net, apply, data, mlp
 
 
@@ -34,8 +34,18 @@ def fixture_model():
     )
 
 
+def noisy_model(rate=0.25):
+    def forward(self, x, *, gain):
+        h = self.norm(self.dense(x))
+        return self.drop(h) * gain, h.tanh()
+
+    model = Net(forward, dense=nn.Linear(6, 8), norm=nn.BatchNorm1d(8), drop=nn.Dropout(rate))
+    model.register_buffer("unsaved", torch.tensor(0.5), persistent=False)
+    return model
+
+
 def parts(path):
-    """Read as docs/diff.md describes it, without gradsmith."""
+    """Read as docs/recordings.md describes it, without gradsmith."""
     with safetensors.safe_open(path, "np") as file:
         metadata = file.metadata()
     return safetensors.numpy.load_file(path), metadata, json.loads(metadata["manifest"])
@@ -45,6 +55,36 @@ def test_a_version_1_file_still_opens():
     report = gs.diff(VERSION_1, fixture_model())
     assert_clean(report)
     assert [layer.name for layer in report.layers] == ["conv", "norm", "act", "head", "sign", ""]
+    assert "lacks the noise" in next(one.message for one in report.findings if one.code == "old-recording")
+
+
+def test_a_version_2_file_still_opens():
+    assert_clean(report := gs.diff(VERSION_2, noisy_model()))
+    assert not {"old-recording", "unpaired-noise"} & {finding.code for finding in report.findings}
+    port = noisy_model(0.26)
+    port.norm.momentum, port.unsaved = 0.2, torch.tensor(1.0)
+    report = gs.diff(VERSION_2, port)
+    assert found(report, "error") == [
+        ("buffer-update", "norm"),
+        ("forward", "drop"),
+        ("unsaved-buffer", "unsaved"),
+    ]
+    assert (
+        "p is 0.25, and p is 0.26"
+        in report.findings[[one.code for one in report.findings].index("forward")].fix
+    )
+
+
+def test_a_random_layer_of_version_1_is_compared_by_its_spread(tmp_path):
+    arrays, metadata, manifest = parts(VERSION_2)
+    for call in manifest["calls"]:
+        if call.pop("draws"):
+            call["skipped"] = "it draws random numbers"
+    old = {**metadata, "version": "1", "manifest": json.dumps(manifest)}
+    safetensors.numpy.save_file(arrays, tmp_path / "file", old)
+    torch.manual_seed(0)
+    assert_clean(gs.diff(tmp_path / "file", noisy_model()))
+    assert faulty(gs.diff(tmp_path / "file", noisy_model(0.6))) == ["drop"]
 
 
 def test_the_file_holds_each_calls_own_share_under_an_upstream_of_both_signs(tmp_path):
@@ -52,7 +92,7 @@ def test_the_file_holds_each_calls_own_share_under_an_upstream_of_both_signs(tmp
     model.scale.weight.data.fill_(3)
     gs.record(model, torch.ones(6, 1)).save(tmp_path / "file")
     arrays, metadata, manifest = parts(tmp_path / "file")
-    assert (metadata["format"], metadata["version"]) == ("gradsmith-recording", "1")
+    assert (metadata["format"], metadata["version"]) == ("gradsmith-recording", "2")
     whole, first, second = manifest["calls"]
     dy = arrays[whole["result"]["grad"]]
     assert ((dy >= 0.5).sum(), (dy <= -0.5).sum()) == (3, 3)
@@ -63,7 +103,12 @@ def test_the_file_holds_each_calls_own_share_under_an_upstream_of_both_signs(tmp
     for call in (first, second):
         np.testing.assert_allclose(arrays[call["weight_grads"]["scale.weight"]], 3 * dy.sum(), atol=1e-5)
     assert whole["weight_grads"] == {}
-    assert manifest["modules"][1] == {"names": ["scale"], "type": "Linear", "training": True}
+    assert manifest["modules"][1] == {
+        "names": ["scale"],
+        "type": "Linear",
+        "training": True,
+        "settings": {"in_features": 1, "out_features": 1},
+    }
 
 
 def test_a_seed_fixes_the_gradient_and_the_noise(tmp_path):
@@ -152,7 +197,7 @@ def test_a_truncated_foreign_or_newer_file_gets_a_clear_error(tmp_path):
         *((whole[:size], "cut short") for size in (0, 5, 100, len(whole) - 1)),
         (pickle.dumps(_Trap(tmp_path / "ran")), "not a safetensors file"),
         (safetensors.numpy.save(arrays), "not a recording"),
-        (safetensors.numpy.save(arrays, {**metadata, "version": "2"}), r"version 2.*\nUpgrade"),
+        (safetensors.numpy.save(arrays, {**metadata, "version": "3"}), r"version 3.*\nUpgrade"),
         (safetensors.numpy.save(arrays, {**metadata, "manifest": "{"}), "damaged"),
         (safetensors.numpy.save(dict(list(arrays.items())[1:]), metadata), "is missing"),
     ]
@@ -179,6 +224,11 @@ def test_a_truncated_foreign_or_newer_file_gets_a_clear_error(tmp_path):
             grad=manifest["weights"][0]["value"]["tensor"]
         ),
         lambda manifest: manifest["weights"][0].update(names=[]),
+        lambda manifest: manifest["calls"][1].update(
+            updates={"absent": manifest["weights"][0]["value"]["tensor"]}
+        ),
+        lambda manifest: manifest["calls"][1].update(draws=[{"order": 0, "kind": "normal", "key": "absent"}]),
+        lambda manifest: manifest["calls"][1].update(result_grads={"0": 3}),
     ],
 )
 def test_a_damaged_manifest_gets_a_clear_error(damage, tmp_path):

@@ -1,129 +1,156 @@
-"""The examination of a port: a trial of each recorded call, and the findings drawn from it."""
+"""The examination of a port: trials of each recorded call, until it is clear whether the port agrees."""
 
-from typing import Any
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, get_args
 
-import numpy as np
-
-from gradsmith.tools.diff.report import ComparedCall
-from gradsmith.tools.model.tree import label
+from gradsmith.tools.diff.spread import Spread, compare_spread
+from gradsmith.tools.model import nested
+from gradsmith.tools.record.fitting import Fit, Leftover
 from gradsmith.tools.record.harness import Harness
-from gradsmith.tools.record.trial import Trial, Unpaired
+from gradsmith.tools.record.trial import Conditions, Nudge, Reading, Trial
+from gradsmith.tools.record.values import Stored
 from gradsmith.tools.record.verdict import ReadingVerdict, judged
-from gradsmith.tools.report import Finding, Severity
 
-_FIXES = {
-    "forward": "Compare this layer's own code and settings: padding, epsilon, bias, rounding, mode.",
-    "input-grad": (
-        "Compare the backward rules and what is detached. In MindSpore, `bprop` must use `dout`, "
-        "not `out`, and calling `.construct` skips it."
-    ),
-    "parameter-grad": "Check that the weight is trainable, is not detached, and goes through the same rule.",
-}
-# By chance, few elements lie at a jump.
-_SUSPICIOUS = 0.1
+# With more draws than this, only all of them are mirrored at once.
+_MOST_MIRRORED = 3
+
+
+class Outcome(NamedTuple):
+    """A trial, and the judgement of it."""
+
+    trial: Trial
+    verdicts: list[ReadingVerdict]
+    # For a layer that has run on noise of its own: each reading whose spread is wrong, with why.
+    spread: Spread | None = None
+
+    @property
+    def wrong(self) -> list[ReadingVerdict]:
+        return [verdict for verdict in self.verdicts if verdict.wrong]
+
+    @property
+    def is_forward_ok(self) -> bool:
+        faults = [one.reading for one in self.wrong]
+        faults += [reading for reading, _ in self.spread.faults] if self.spread else []
+        return not self.trial.misfits and all(reading.kind != "forward" for reading in faults)
+
+    @property
+    def is_ok(self) -> bool:
+        return not (self.trial.misfits or self.wrong or (self.spread and self.spread.faults))
 
 
 class Examiner:
-    """The collector of a port's verdicts and findings, one call at a time."""
+    """The runner of trials of one recorded call on one module of the port."""
 
-    def __init__(self, harness: Harness, incomplete: set[str]):
-        self._harness, self._incomplete = harness, incomplete
-        self.layers: list[ComparedCall] = []
-        # One of each kind for a module, however often it is called.
-        self.findings: dict[tuple[str, str, str], Finding] = {}
-        self.skipped: dict[str, None] = {}
+    def __init__(self, harness: Harness, index: int, module: Any):
+        self._harness, self._index, self._module = harness, index, module
+        self._call = harness.content.calls[index]
 
-    def examine(self, index: int) -> None:
-        call = self._harness.content.calls[index]
-        modules = self._harness.counterparts(call.name)
-        if not modules:
-            fix = "Map it with `names` if it has another name. Otherwise it is tested as part of its parent."
-            self._skip(call.name, "The port has no module of this name.", fix)
-        elif call.skipped:
-            fix = "Test it by other means. For a random layer, record in eval mode too."
-            self._skip(call.name, f"It cannot be compared: {call.skipped}.", fix)
-        for module in () if call.skipped else modules:
+    def outcome(self) -> Outcome:
+        """It raises what the module does. Unknown keywords are dropped, or failing that go by position."""
+        forward, arguments = self._harness.sandbox.adapter.forward_of(self._module), self._call.arguments
+        fits: dict[tuple[Any, ...], Leftover] = {}
+        for leftover in get_args(Leftover):
+            fits.setdefault(tuple(Fit(forward, arguments, leftover).dropped), leftover)
+        outcomes: list[Outcome | Exception] = []
+        for leftover in fits.values():
             try:
-                self._try(index, module)
-            except Unpaired as error:
-                self._fail(call.name, "forward", str(error), _FIXES["forward"])
+                outcomes.append(outcome := self._with_noise(Conditions(leftover=leftover)))
             except Exception as error:
-                said = " ".join(str(error).split())[:400]
-                message = f"On the reference's arguments it raises {type(error).__name__}: {said}"
-                self._fail(call.name, "raised", message, "Give it the reference's signature and sizes.")
+                outcomes.append(error)
+            else:
+                if outcome.is_forward_ok:
+                    self._harness.leftovers[self._index] = leftover
+                    return outcome
+        # The fit that comes closer is probably the one that is meant.
+        if (
+            len(fits) > 1
+            and isinstance(other := outcomes[1], Outcome)
+            and _errors(other) < _errors(outcomes[0])
+        ):
+            self._harness.leftovers[self._index] = other.trial.conditions.leftover
+            return other
+        if isinstance(outcomes[0], Exception):
+            raise outcomes[0]
+        return outcomes[0]
 
-    def _try(self, index: int, module: Any) -> None:
-        harness, calls = self._harness, self._harness.content.calls
-        name, trial, probed = calls[index].name, Trial(harness, index, module).run(), set[int]()
-        while not trial.suspects <= probed:
-            probed |= trial.suspects
-            trial = Trial(harness, index, module, probed=probed).run()
-        inlined = [calls[inner] for inner in trial.inlined if not calls[inner].inline]
-        if blocker := next((inner for inner in inlined if inner.skipped), None):
-            message = f"It includes `{blocker.name}`, which cannot be compared: {blocker.skipped}."
-            self._skip(name, message, "Give the port a module for that, or record in eval mode.")
-            return
-        for inner in inlined:
-            if any(other is not module for other in harness.counterparts(inner.name)):
-                message = (
-                    f"The port has this module, and `{label(name)}` does not call it as the reference does."
-                )
-                fix = "Call it as `module(x)`, outside compiled code. `.construct` skips a Cell's `bprop`."
-                self._add("not-called", "warning", inner.name, message, fix)
+    def of_right_results(self, outcome: Outcome) -> list[ReadingVerdict]:
+        """The wrong gradients that come from results whose values are right."""
+        right = [
+            one.reading.stored for one in outcome.verdicts if one.reading.kind == "forward" and not one.wrong
+        ]
+        paths = [path for path, stored in nested.leaves(self._call.result, Stored).items() if stored in right]
+        # The recorded parts stop at each child's result, and so do not fit a port that lacks the child.
+        is_comparable = outcome.spread is None and len(outcome.trial.parts) == 1
+        return [
+            verdict
+            for path in paths
+            if is_comparable and path in self._call.result_grads
+            for verdict in self._judged(self._run(outcome.trial.conditions._replace(only=path))).wrong
+            if verdict.reading.kind == "input-grad"
+        ]
 
-        def again(nudge: Any) -> Any:
-            try:
-                return Trial(harness, index, module, nudge, probed).run().readings
-            except Exception:
-                # Such as a check on its arguments' range. The faults found so far stand.
-                return []
+    def transposed_weight(self, outcome: Outcome) -> str | None:
+        """The name of a square weight whose transpose gives the right values."""
+        for loan in self._harness.loans_of(self._module) if outcome.spread is None else ():
+            if len(loan.shape) > 1 and loan.shape[0] == loan.shape[1] > 1:
+                readings = self._again(outcome.trial.conditions._replace(transposed=loan))
+                verdicts = judged([one for one in readings if one.kind == "forward"], lambda nudge: [])
+                if verdicts and not any(verdict.wrong for verdict in verdicts):
+                    return loan.weight.names[0]
+        return None
 
-        verdicts = judged(trial.readings, again)
-        errors = {kind: [one.error for one in verdicts if one.reading.kind == kind] for kind in _FIXES}
-        is_ok = not any(verdict.wrong for verdict in verdicts)
-        self.layers.append(ComparedCall(name, is_ok, *(max(errors[kind], default=None) for kind in _FIXES)))
-        if is_ok:
-            self._remark(name, verdicts)
-        else:
-            # Readings start with forward, whose fault would explain the others.
-            lacks = not self._incomplete.isdisjoint([name, *(inner.name for inner in inlined)])
-            self._accuse(name, next(verdict for verdict in verdicts if verdict.wrong), lacks)
+    def _with_noise(self, conditions: Conditions) -> Outcome:
+        trial = self._run(conditions)
+        while not trial.suspects <= trial.conditions.probed:
+            trial = self._run(conditions._replace(probed=trial.conditions.probed | trial.suspects))
+        if trial.noise.has_other_kind and not trial.noise.is_paired:
+            split = self._run(trial.conditions._replace(box_muller=True))
+            trial = split if split.noise.is_paired else trial
+        conditions = trial.conditions
+        if any(call.skipped for call in trial.parts):
+            return Outcome(trial, [])
+        if trial.noise.is_paired and not any(call.random for call in trial.parts):
+            outcome = self._judged(trial)
+            for mirrored in () if outcome.is_forward_ok else _mirrorings(trial.noise.count):
+                if (other := self._judged(self._run(conditions._replace(mirrored=mirrored)))).is_forward_ok:
+                    return other
+            if outcome.is_forward_ok or not trial.noise.is_reshaped:
+                return outcome
+        if trial.misfits:
+            return Outcome(trial, [])
+        seems_steady = self._harness.sandbox.adapter.replaces_noise and trial.noise.is_untouched
+        conditions = conditions._replace(replays_noise=False)
+        trial = self._run(conditions)
+        found = compare_spread(trial.readings, lambda: self._run(conditions).readings, seems_steady)
+        if found.is_random or any(verdict.wrong for verdict in found.verdicts):
+            return Outcome(trial, found.verdicts, found)
+        return Outcome(trial, found.verdicts)
 
-    def _accuse(self, name: str, verdict: ReadingVerdict, lacks_weights: bool) -> None:
-        reading = verdict.reading
-        expected, actual = (one.astype(np.float64).reshape(-1) for one in (reading.expected, reading.actual))
-        message = (
-            f"{verdict.wrong:,} of the {expected.size:,} elements of {reading.what} differ, with errors "
-            f"of up to {verdict.error:.2g} (tolerance {verdict.tolerance:.2g}). The worst is "
-            f"{actual[verdict.worst]:.6g} in the port, and {expected[verdict.worst]:.6g} in the reference."
-        )
-        fix = "See the finding about its weights first." if lacks_weights else _FIXES[reading.kind]
-        self._add(reading.kind, "error", name, message, fix)
+    def _judged(self, trial: Trial) -> Outcome:
+        def again(nudge: Nudge | None) -> Sequence[Reading]:
+            return self._again(trial.conditions._replace(nudge=nudge))
 
-    def _remark(self, name: str, verdicts: list[ReadingVerdict]) -> None:
-        for verdict in verdicts:
-            reading = verdict.reading
-            if reading.kind != "forward" and reading.expected.size and not reading.expected.any():
-                message = f"In the reference, {reading.what} is all zero, so the comparison says little."
-                self._add("zero-grad", "note", name, message, "If it should not be, record other inputs.")
-            elif verdict.excused:
-                is_many = (
-                    reading.kind != "parameter-grad" and verdict.excused > _SUSPICIOUS * reading.actual.size
-                )
-                message = (
-                    f"{verdict.excused:,} of the {reading.actual.size:,} elements of {reading.what} differ, "
-                    f"but are within rounding of a jump or of a sum that cancels."
-                )
-                fix = "So many suggest another convention at ties, such as > for >=." if is_many else ""
-                self._add("excused", "warning" if is_many else "note", name, message, fix)
+        return Outcome(trial, judged(trial.readings, again))
 
-    def _skip(self, name: str, message: str, fix: str) -> None:
-        self.skipped[name] = None
-        self._add("skipped", "warning", name, message, fix)
+    def _again(self, conditions: Conditions) -> Sequence[Reading]:
+        try:
+            return self._run(conditions).readings
+        except Exception:
+            # Such as a check on its arguments' range. The faults found so far stand.
+            return []
 
-    def _fail(self, name: str, code: str, message: str, fix: str) -> None:
-        self.layers.append(ComparedCall(name, False, np.inf))
-        self._add(code, "error", name, message, fix)
+    def _run(self, conditions: Conditions) -> Trial:
+        return Trial(self._harness, self._index, self._module, conditions).run()
 
-    def _add(self, code: str, severity: Severity, name: str, message: str, fix: str) -> None:
-        self.findings.setdefault((code, severity, name), Finding(code, severity, label(name), message, fix))
+
+def _errors(outcome: Outcome | Exception) -> float:
+    if isinstance(outcome, Exception):
+        return math.inf
+    return sum(one.error * one.wrong for one in outcome.wrong if one.reading.kind == "forward")
+
+
+def _mirrorings(count: int) -> Iterator[Sequence[int]]:
+    for size in range(count, 0, -1) if count <= _MOST_MIRRORED else [count]:
+        yield from itertools.combinations(range(count), size)

@@ -54,6 +54,11 @@ class Tree(Generic[_Adapter]):
 def tree_of(model: Any, tool: str, part: Part[_Interceptor]) -> Tree[_Interceptor]:
     """The tree of a model that a user gave to `tool`, which needs the adapter `part`."""
     framework, supported = kinds.framework_of(type(model)) or "", part.frameworks()
+    if framework and framework not in supported and callable(model):
+        raise GradsmithError(
+            f"{tool} needs {' or '.join(map(model_name, supported))}, and `{type(model).__name__}` is a "
+            f"{framework} model.\nIt supports only these frameworks: {', '.join(supported)}."
+        )
     if framework not in supported or not (adapter := part.of(framework)).is_module(model):
         got = f"the class `{model.__name__}`" if isinstance(model, type) else f"a `{type(model).__name__}`"
         raise GradsmithError(

@@ -7,19 +7,23 @@ from typing import Any
 import numpy as np
 
 from gradsmith.adapters import RECORDER, Recorder, Tensors
-from gradsmith.adapters.models import Array, Roots
+from gradsmith.adapters.models import Array, NoiseKind, Roots
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import progress
 from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import tree_of
-from gradsmith.tools.record.content import Arrays, Content, RecordedCall, RecordedModule, Weight
+from gradsmith.tools.record.content import Arrays, Content, Draw, RecordedCall, RecordedModule, Weight
 from gradsmith.tools.record.harness import Harness, Loan, Sandbox
+from gradsmith.tools.record.noise import Fresh
 from gradsmith.tools.record.storage import DTYPES, Recording
-from gradsmith.tools.record.trial import Reading, Trial
-from gradsmith.tools.record.values import Opaque, Stored, neutral
-from gradsmith.tools.record.verdict import judged
+from gradsmith.tools.record.trial import Conditions, Reading, Trial
+from gradsmith.tools.record.values import Opaque, Stored, neutral, plain_settings
+from gradsmith.tools.record.verdict import are_identical, judged
+
+# A call with more results than this keeps only the sum of their gradients.
+_MOST_RESULTS = 8
 
 
 def record(model: Any, *args: Any, kwargs: Mapping[str, Any] | None = None, seed: int = 0) -> Recording:
@@ -48,7 +52,9 @@ def _harness(sandbox: Sandbox, arrays: Arrays) -> Harness:
     """The model as a port of itself."""
     tree, adapter = sandbox.tree, sandbox.adapter
     modules = {
-        name: RecordedModule([], type(one).__name__, adapter.is_training(one))
+        name: RecordedModule(
+            [], type(one).__name__, adapter.is_training(one), plain_settings(adapter.settings_of(one))
+        )
         for name, one in tree.modules.items()
     }
     for name, first in tree.first_names.items():
@@ -61,7 +67,13 @@ def _harness(sandbox: Sandbox, arrays: Arrays) -> Harness:
                 f"`{names[0]}` is a {value.kind}, which a recording cannot hold.\n"
                 f"Record a model whose weights are real numbers, and are in memory."
             )
-        loans.append(Loan(Weight(names, member.trainable, value), member, adapter.shape_of(member.tensor)))
+        loans.append(
+            Loan(
+                Weight(names, member.trainable, value, member.persistent),
+                member,
+                adapter.shape_of(member.tensor),
+            )
+        )
     content = Content(
         tree.framework, [*modules.values()], [loan.weight for loan in loans], [], arrays.__getitem__
     )
@@ -91,26 +103,41 @@ def _faithful(passes: Callable[..., "_RecordingPass"]) -> "_RecordingPass":
 
 
 def _replay(adapter: Recorder, harness: Harness, index: int, arrays: Arrays) -> str | None:
-    """Takes the call's own part of the weights' gradients, or says why the reference cannot repeat it."""
+    """Takes what the call's own code does to the weights, or says why the reference cannot repeat it."""
     call = harness.content.calls[index]
     module = harness.modules[call.name]
+
+    def run(**conditions: Any) -> Trial:
+        return Trial(harness, index, module, Conditions(**conditions)).run(compare_weights=False)
+
     state = adapter.random_state()
     try:
-        trial = Trial(harness, index, module).run(compare_weights=False)
-        if adapter.random_state() != state:
-            return "it draws random numbers"
-        verdicts = judged(
-            trial.readings, lambda nudge: Trial(harness, index, module, nudge).run(False).readings
-        )
+        trial = run()
+        if trial.template is not None:
+            harness.templates[index] = trial.template
+        call.random = not trial.noise.is_paired or (not trial.noise.count and adapter.random_state() != state)
+        if not call.random and (
+            trial.misfits
+            or any(one.wrong for one in judged(trial.readings, lambda nudge: run(nudge=nudge).readings))
+        ):
+            call.random = not are_identical(trial.readings, run().readings)
+            if not call.random:
+                return "it depends on state besides its arguments and weights"
+        results = [path for path, stored in nested.leaves(call.result, Stored).items() if stored.grad]
+        paths = {id(stored): path for path, stored in nested.leaves(call.arguments, Stored).items()}
+        for result in results if 1 < len(results) <= _MOST_RESULTS and not call.random else ():
+            gradients = (one for one in run(only=result).readings if one.kind == "input-grad")
+            call.result_grads[result] = {
+                paths[id(one.stored)]: arrays.add(one.actual) for one in gradients if one.actual.any()
+            }
     except Exception as error:
         return f"it fails when it is run alone ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-    if any(verdict.wrong for verdict in verdicts):
-        return "it is random, or depends on state besides its arguments and weights"
     shapes = {loan.weight.names[0]: loan.shape for loan in harness.loans_within(module)}
     direct = {loan.weight.names[0] for loan in harness.loans_of(module)}
     for name, gradient in trial.weight_grads.items():
         if name in direct or gradient.any():
             call.weight_grads[name] = arrays.add(gradient.reshape(shapes[name]))
+    call.updates = {name: arrays.add(values) for name, values in trial.updates.items()}
     return None
 
 
@@ -132,6 +159,7 @@ class _RecordingPass:
         self._names = {id(module): name for name, module in self._tree.modules.items()}
         self._tape = adapter.tape(self._tree.model, True)
         self._open: list[int] = []
+        self._drawn = 0
         self.calls: list[RecordedCall] = []
         self.results: list[Reading] = []
         # The modules that have changed their arguments.
@@ -143,6 +171,7 @@ class _RecordingPass:
         self._adapter.seed(self._seed)
         with Undo() as undo:
             undo.preserve(self._tree.modules.values())
+            self._adapter.replace_noise(Fresh(self._seed, self._keep), undo)
             self._tape.run(partial(self._forward, plain), [])
         sandbox.handler = None
         self._harness.prepare()
@@ -204,6 +233,11 @@ class _RecordingPass:
         # A result that the module has detached gets a gradient too, to show a port that would pass it on.
         is_fed = any(stored.grad for stored in nested.leaves(call.arguments, Stored).values())
         return result if is_untouched else self._tapped(result, call.result, everything=is_fed)
+
+    def _keep(self, kind: NoiseKind, values: Array) -> None:
+        if self._open and self._adapter.backward_pass() is None:
+            self.calls[self._open[-1]].draws.append(Draw(self._drawn, kind, self._arrays.add(values)))
+            self._drawn += 1
 
     def _neutral(self, value: Any) -> Any:
         return neutral(value, self._adapter.tensor_type, partial(_store, self._adapter, self._arrays))

@@ -1,14 +1,16 @@
-"""The content of a recording. docs/diff.md describes each field, as part of the file format."""
+"""The content of a recording. docs/recordings.md describes each field, as part of the file format."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradsmith.adapters.models import Array
+from gradsmith.adapters.models import Array, NoiseKind
 from gradsmith.tools.record.values import Stored
+
+VERSION = 2
 
 
 @dataclass
@@ -18,6 +20,8 @@ class RecordedModule:
     names: list[str]
     type: str
     training: bool
+    # Its public attributes that are numbers, strings or lists of numbers.
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -27,6 +31,16 @@ class Weight:
     names: list[str]
     trainable: bool
     value: Stored
+    # Whether checkpoints hold it.
+    persistent: bool = True
+
+
+class Draw(NamedTuple):
+    """One random draw, in its standard form. `order` counts the draws of the whole recording."""
+
+    order: int
+    kind: NoiseKind
+    key: str
 
 
 @dataclass
@@ -43,6 +57,13 @@ class RecordedCall:
     inline: bool = False
     # Why it cannot be compared, if it cannot.
     skipped: str | None = None
+    # The noise that this call's own code has drawn, and whether it has drawn other noise too.
+    draws: list[Draw] = field(default_factory=list)
+    random: bool = False
+    # By weight, its values after this call's own code, if that changes the recorded ones.
+    updates: dict[str, str] = field(default_factory=dict)
+    # For a call with several results: by result and then by argument, that result's part of the gradient.
+    result_grads: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,6 +75,7 @@ class Content:
     weights: list[Weight]
     calls: list[RecordedCall]
     read: Callable[[str], Array]
+    version: int = VERSION
 
     def ends(self) -> list[int]:
         """For each call, the index after the last call inside it."""

@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gradsmith.adapters import Replayer
 from gradsmith.adapters.models import Array, Member
 from gradsmith.adapters.undo import Undo
 from gradsmith.tools.model.tree import Tree, parent_of
 from gradsmith.tools.record.content import Content, Weight
+from gradsmith.tools.record.fitting import Leftover
 
 # (the module, its real call, its arguments, its keyword arguments) -> what the caller gets
 Handler = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -20,6 +23,15 @@ class Loan(NamedTuple):
     weight: Weight
     member: Member
     shape: tuple[int, ...]
+    # The user's function from the reference's layout to the model's.
+    layout: Callable[[Array], Any] | None = None
+    # False if that function does more than move elements, so that it does not apply to a gradient.
+    keeps_gradient: bool = True
+    # The model's own values, if it is to keep them.
+    own: Array | None = None
+
+    def laid_out(self, values: Array) -> Array:
+        return values if self.layout is None else np.asarray(self.layout(values.copy()))
 
 
 class Sandbox:
@@ -55,10 +67,13 @@ class Harness:
         self.loans = {id(loan.member.tensor): loan for loan in loans}
         # The results of the calls tried so far, in the model's own containers, with `Stored` for tensors.
         self.templates: dict[int, Any] = {}
+        # For each, what has to become of the keywords that the model lacks.
+        self.leftovers: dict[int, Leftover] = {}
 
     def counterparts(self, name: str) -> list[Any]:
         found = (self.modules.get(alias) for alias in self.recorded[name].names)
-        return list({id(module): module for module in found if module is not None}.values())
+        called = (one for one in found if one is not None and not self.sandbox.adapter.is_container(one))
+        return list({id(module): module for module in called}.values())
 
     def prepare(self) -> None:
         for loan in self.loans.values():
@@ -75,8 +90,13 @@ class Harness:
             self.sandbox.adapter.set_training(module, by_name[name])
 
     def assign(self, loan: Loan, change: Callable[[Array], Array] = lambda values: values) -> None:
-        values = change(self.content.read(loan.weight.value.key))
-        self.sandbox.adapter.assign(loan.member.tensor, values.reshape(loan.shape))
+        self.sandbox.adapter.assign(loan.member.tensor, change(self.values(loan)))
+
+    def values(self, loan: Loan) -> Array:
+        """What the model's tensor holds at the start of each trial."""
+        if loan.own is not None:
+            return loan.own
+        return loan.laid_out(self.content.read(loan.weight.value.key)).reshape(loan.shape)
 
     def loans_of(self, module: Any) -> list[Loan]:
         found = (self.loans.get(id(member.tensor)) for member in self.sandbox.adapter.members(module))

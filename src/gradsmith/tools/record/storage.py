@@ -1,6 +1,6 @@
 """A recording's file: safetensors, with everything but the arrays as JSON in its metadata.
 
-Files outlive releases. Every later one must read version 1 as docs/diff.md describes it.
+Files outlive releases. Every later one must read versions 1 and 2 as docs/recordings.md describes them.
 """
 
 import json
@@ -17,10 +17,10 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools import files
 from gradsmith.tools.model import nested
-from gradsmith.tools.record.content import Content, RecordedCall, RecordedModule, Weight
+from gradsmith.tools.record.content import VERSION, Content, Draw, RecordedCall, RecordedModule, Weight
 from gradsmith.tools.record.values import Stored, from_json, to_json
 
-FORMAT, VERSION = "gradsmith-recording", 1
+FORMAT = "gradsmith-recording"
 DTYPES = (*FLOAT_DTYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _ELEMENTS = ("F64", "F32", "BOOL", *(f"{sign}{bits}" for sign in "IU" for bits in (8, 16, 32, 64)))
 # safetensors reads no longer header than this many bytes.
@@ -57,19 +57,21 @@ class Recording:
 
 
 @contextmanager
-def opened(source: Recording | files.PathLike) -> Iterator[Content]:
+def opened(source: Recording | files.PathLike, tool: str = "`gs.diff`") -> Iterator[Content]:
     """The content, which reads each array from the file only when it is asked for."""
     if isinstance(source, Recording):
         yield source._content
         return
-    path = files.as_path(source, "`gs.diff`, unless it is given a recording,")
+    path = files.as_path(source, f"{tool}, unless it is given a recording,")
     with _open(path) as file:
         metadata = file.metadata() or {}
         _check_version(path, metadata)
         try:
-            content = _from_manifest(json.loads(metadata["manifest"]), file.get_tensor)
+            content = _from_manifest(
+                json.loads(metadata["manifest"]), file.get_tensor, int(metadata["version"])
+            )
             _check(content, file)
-        except (KeyError, TypeError, ValueError, IndexError, RecursionError) as error:
+        except (KeyError, TypeError, ValueError, IndexError, AttributeError, RecursionError) as error:
             raise GradsmithError(f"The recording `{path}` is damaged ({error!r:.200}).\n{_AGAIN}") from error
         yield content
 
@@ -111,10 +113,10 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
             f"`{path}` is a safetensors file, but not a recording. It may be a checkpoint.\n"
             f"Load it into the model, and then write a recording with `gs.record(model, x).save(path)`."
         )
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in [str(number + 1) for number in range(VERSION)]:
         raise GradsmithError(
-            f"`{path}` has the format version {metadata.get('version')}, and this release reads {VERSION}.\n"
-            f"Upgrade gradsmith here, or record again with this one."
+            f"`{path}` has the format version {metadata.get('version')}, and this release reads 1 to "
+            f"{VERSION}.\nUpgrade gradsmith here, or record again with this one."
         )
 
 
@@ -126,7 +128,10 @@ def _stored(content: Content) -> Iterator[Stored]:
 
 def _keys(content: Content) -> set[str]:
     keys = {key for stored in _stored(content) for key in (stored.key, stored.grad) if key is not None}
-    return keys.union(*(call.weight_grads.values() for call in content.calls))
+    for call in content.calls:
+        tables = call.weight_grads, call.updates, *call.result_grads.values()
+        keys.update((draw.key for draw in call.draws), *(table.values() for table in tables))
+    return keys
 
 
 def _to_manifest(content: Content) -> dict[str, Any]:
@@ -135,19 +140,34 @@ def _to_manifest(content: Content) -> dict[str, Any]:
         "modules": [asdict(module) for module in content.modules],
         "weights": [{**vars(weight), "value": to_json(weight.value)} for weight in content.weights],
         "calls": [
-            {**vars(call), "arguments": to_json(call.arguments), "result": to_json(call.result)}
+            {
+                **vars(call),
+                "arguments": to_json(call.arguments),
+                "result": to_json(call.result),
+                "draws": [draw._asdict() for draw in call.draws],
+            }
             for call in content.calls
         ],
     }
 
 
-def _from_manifest(manifest: Any, read: Any) -> Content:
+def _from_manifest(manifest: Any, read: Any, version: int) -> Content:
     modules = [
-        RecordedModule(_names(one), _typed(one["type"], str), _typed(one["training"], bool))
+        RecordedModule(
+            _names(one),
+            _typed(one["type"], str),
+            _typed(one["training"], bool),
+            _typed(one.get("settings", {}), dict),
+        )
         for one in manifest["modules"]
     ]
     weights = [
-        Weight(_names(one), _typed(one["trainable"], bool), _typed(from_json(one["value"]), Stored))
+        Weight(
+            _names(one),
+            _typed(one["trainable"], bool),
+            _typed(from_json(one["value"]), Stored),
+            _typed(one.get("persistent", True), bool),
+        )
         for one in manifest["weights"]
     ]
     calls = [
@@ -159,10 +179,17 @@ def _from_manifest(manifest: Any, read: Any) -> Content:
             _typed(one["weight_grads"], dict),
             _typed(one["inline"], bool),
             _typed(one["skipped"], str | None),
+            [Draw(_typed(draw["order"], int), draw["kind"], draw["key"]) for draw in one.get("draws", [])],
+            _typed(one.get("random", False), bool),
+            _typed(one.get("updates", {}), dict),
+            _typed(one.get("result_grads", {}), dict),
         )
         for one in manifest["calls"]
     ]
-    return Content(_typed(manifest["framework"], str), modules, weights, calls, read)
+    for call in calls:
+        if version == 1 and call.skipped == "it draws random numbers":
+            call.skipped, call.random = None, True
+    return Content(_typed(manifest["framework"], str), modules, weights, calls, read, version)
 
 
 def _typed(value: Any, kind: Any) -> Any:
@@ -191,6 +218,19 @@ def _check(content: Content, file: Any) -> None:
         "gradients fit": all(shapes[one.grad or one.key] == shapes[one.key] for one in _stored(content))
         and all(
             weights[name] == shapes[key] for call in content.calls for name, key in call.weight_grads.items()
+        )
+        and all(
+            result in nested.leaves(call.result, Stored)
+            and shapes[key] == shapes[nested.leaves(call.arguments, Stored)[path].key]
+            for call in content.calls
+            for result, parts in call.result_grads.items()
+            for path, key in parts.items()
+        ),
+        "updates are of its weights": all(name in weights for call in content.calls for name in call.updates),
+        "noise is uniform or normal": all(
+            draw.kind in ("uniform", "normal") and headers[draw.key].get_dtype() == "F32"
+            for call in content.calls
+            for draw in call.draws
         ),
         "calls are of its modules": all(call.name in modules for call in content.calls),
         "calls follow their parents": content.calls[0].parent is None

@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from gradsmith.adapters.models import Types
+from gradsmith.language.value import as_float
 from gradsmith.tools.model import nested
 
 PLAIN = (type(None), bool, int, float, str)
@@ -76,6 +78,23 @@ def _container(kind: str, items: dict[Any, Any]) -> Any:
     if kind in ("list", "tuple"):
         return list(items.values()) if kind == "list" else tuple(items.values())
     return {"dict": dict, "object": Fields}[kind](items)
+
+
+def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's public attributes that are finite numbers, short strings or short lists of numbers."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, bool) or (isinstance(value, str) and len(value) <= 40):
+            return value if isinstance(value, bool) else str(value)
+        if isinstance(value, numbers.Real) and math.isfinite(as_float(value)):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        is_flat = isinstance(value, list | tuple) and all(
+            isinstance(item, numbers.Real) for item in value[:9]
+        )
+        return [*map(plain, value)] if is_flat and 0 < len(value) <= 8 else None
+
+    found = {name: plain(value) for name, value in attributes.items() if not name.startswith("_")}
+    return {name: value for name, value in found.items() if value is not None and name != "training"}
 
 
 def to_json(value: Any) -> Any:

@@ -10,7 +10,7 @@ from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.record.trial import Nudge, Reading
 
-# For results. Gradients are longer sums, and get more.
+# For results. Gradients and running statistics are longer sums, and get more.
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _FOR_GRADIENTS = 4
 # Each round nudges one way and then the other, so that one of the two crosses any jump that is near enough.
@@ -40,11 +40,10 @@ def judged(
     base = max((TOLERANCES.get(dtype, 0) for reading in readings for dtype in reading.dtypes), default=0)
     bands = [_Band(reading, base) for reading in readings]
     # The spread of a random module would excuse anything.
-    if any(band.wrong for band in bands) and _are_identical(readings, again(None)):
+    if any(band.wrong for band in bands) and are_identical(readings, again(None)):
         for number in range(2 * _ROUNDS):
-            noise = np.random.default_rng(number // 2)
-            nudged = again(partial(_nudge, noise, base / 2 * (-1) ** number))
-            if _are_alike(readings, nudged):
+            nudged = again(partial(_nudge, number // 2, base / 2 * (-1) ** number))
+            if are_alike(readings, nudged):
                 for band, reading in zip(bands, nudged, strict=True):
                     band.widen(reading.actual)
             if not any(band.wrong for band in bands):
@@ -52,26 +51,47 @@ def judged(
     return [band.verdict() for band in bands]
 
 
-def _nudge(noise: np.random.Generator, size: float, values: Array) -> Array:
-    # A zero stays zero: no rounding makes one, so a convention at zero is never excused.
-    signs = noise.integers(0, 2, values.shape, np.int8) * 2 - 1
-    return np.asarray(values * (1 + size * signs), values.dtype)
+def is_short(values: Array) -> Array:
+    """Where a number has at most four decimal digits, as one that somebody has typed does."""
+    with np.errstate(all="ignore"):
+        unit = 10 ** (np.floor(np.log10(np.abs(values), dtype=np.float64)) - 3)
+        typed = np.rint(values / unit) * unit
+        return np.asarray((values == 0) | (typed.astype(np.float32) == values.astype(np.float32)))
 
 
-def _are_alike(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+def _nudge(round_: int, size: float, values: Array) -> Array:
+    """Moves each value up or down by this share, but breaks no exact tie: no rounding makes one.
+
+    Equal values move together. Those that look chosen stay, since the code may hold the same constant: zero,
+    short numbers, and any value that fills a tenth of a tensor.
+    """
+    bits = values.astype(np.float64).view(np.uint64)
+    with np.errstate(over="ignore"):
+        hashed = (bits ^ (bits >> np.uint64(29))) * np.uint64(0x9E3779B97F4A7C15)
+    signs = ((hashed >> np.uint64(63 - round_)) & np.uint64(1)).astype(np.int8) * 2 - 1
+    sample = values.reshape(-1)[:: max(1, values.size // 4096)]
+    distinct, counts = np.unique(sample, return_counts=True)
+    stays = np.isin(values, distinct[counts > max(3, sample.size // 10)])
+    # Every number of a 16-bit dtype is short in binary.
+    if abs(size) < TOLERANCES["float16"] / 4:
+        stays |= is_short(values) | (bits << np.uint64(20) == 0)
+    return np.asarray(np.where(stays, values, values * (1 + size * signs)), values.dtype)
+
+
+def are_alike(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
     return [(one.what, one.actual.shape) for one in first] == [(one.what, one.actual.shape) for one in second]
 
 
-def _are_identical(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
+def are_identical(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
     """Up to the order of a parallel sum."""
-    return _are_alike(first, second) and all(
-        np.allclose(one.actual, other.actual, 1e-4, 1e-4 * _typical(one.actual), equal_nan=True)
+    return are_alike(first, second) and all(
+        np.allclose(one.actual, other.actual, 1e-4, 1e-4 * typical(one.actual), equal_nan=True)
         or one.kind == "parameter-grad"
         for one, other in zip(first, second, strict=True)
     )
 
 
-def _typical(values: Array) -> float:
+def typical(values: Array) -> float:
     """The upper quartile of the sizes that are not zero. A few huge ones would swamp a mean."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
     rank = 3 * (sizes.size - 1) // 4
@@ -88,7 +108,7 @@ class _Band:
             self._tolerance = 0
         expected, actual = (one.astype(np.float64).reshape(-1) for one in (reading.expected, reading.actual))
         # Next to its own size, so that an element near zero is not held to more digits than its neighbours.
-        scale = np.abs(expected) + (_typical(expected) or _typical(actual) or 1)
+        scale = np.abs(expected) + (typical(expected) or typical(actual) or 1)
         with np.errstate(all="ignore"):
             errors = np.nan_to_num(np.abs(actual - expected) / scale, nan=np.inf, posinf=np.inf)
         errors[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0

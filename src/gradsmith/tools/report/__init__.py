@@ -48,6 +48,10 @@ class Report:
     def _title(self) -> str:
         raise NotImplementedError
 
+    def _shown(self) -> Sequence[Finding]:
+        """The findings as people see them."""
+        return self.findings
+
     def _tables(self) -> Sequence[Table]:
         return ()
 
@@ -63,10 +67,10 @@ class Report:
         return {}
 
     def _failures(self, strict: bool) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity in SEVERITIES[: 1 + strict]]
+        return [finding for finding in self._shown() if finding.severity in SEVERITIES[: 1 + strict]]
 
     def _summary(self) -> str:
-        severities = [finding.severity for finding in self.findings]
+        severities = [finding.severity for finding in self._shown()]
         counts = {name: severities.count(name) for name in SEVERITIES if name in severities}
         return ", ".join(f"{n} {name}{'s' * (n > 1)}" for name, n in counts.items()) or "no findings"
 
@@ -76,7 +80,7 @@ class Report:
         return json.dumps(_strict_json(data), indent=1, allow_nan=False) + "\n"
 
     def _outline(self, with_figures: bool = True) -> Outline:
-        findings = sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        findings = sorted(self._shown(), key=lambda finding: SEVERITIES.index(finding.severity))
         figures = self._figures() if with_figures else ()
         return Outline(
             self._title(), self._summary(), entries(findings, self._cause), figures, self._tables()

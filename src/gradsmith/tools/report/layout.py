@@ -40,3 +40,5 @@ class Outline(NamedTuple):
     findings: Sequence[Finding]
     figures: Sequence[Figure]
     tables: Sequence[Table]
+    # Whether each finding stands for a cause of its own, so that none may be left out.
+    is_grouped: bool = False

@@ -30,7 +30,7 @@ def renderable(outline: Outline) -> RenderableType:
     parts: list[RenderableType] = [text(f"{outline.title}: {outline.summary}", "bold")]
     counts: Counter[tuple[str, str]] = Counter()
     for finding in outline.findings:
-        counts[finding.severity, finding.code] += 1
+        counts[finding.severity, finding.code] += not outline.is_grouped
         if counts[finding.severity, finding.code] > _MOST_ALIKE:
             continue
         heading = text(f"{finding.severity} {finding.code}", _STYLES[finding.severity])

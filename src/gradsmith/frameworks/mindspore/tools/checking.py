@@ -8,7 +8,6 @@ from typing import Any, final
 
 import mindspore as ms
 from mindspore import nn, ops
-from mindspore._c_expression import MSContext, ms_ctx_param
 
 from gradsmith import adapters
 from gradsmith.adapters import checking
@@ -49,11 +48,7 @@ class Checker(models.Interceptor, adapters.Checker):
         if (mode := ms.get_context("mode")) != ms.PYNATIVE_MODE:
             undo.callback(ms.set_context, mode=mode)
             ms.set_context(mode=ms.PYNATIVE_MODE)
-        # When a queued kernel raises, as BatchNorm's second derivative does, MindSpore 2.10 runs the next on
-        # the missing result, and may crash. `runtime.launch_blocking` could not be undone.
-        context, setting = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
-        undo.callback(context.set_param, setting, context.get_param(setting))
-        context.set_param(setting, True)
+        models.run_one_at_a_time(undo)
 
     def run(self, job: Job) -> Sequence[Any]:
         tensors = job.tensors

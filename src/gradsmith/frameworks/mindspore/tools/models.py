@@ -7,6 +7,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import nn
+from mindspore._c_expression import MSContext, ms_ctx_param
 from mindspore.graph.api import _pynative_executor as executor
 
 from gradsmith import adapters
@@ -72,6 +73,16 @@ class Interceptor(adapters.Interceptor):
         with uninterrupted():
             undo.callback(cell.register_forward_pre_hook(_nothing).remove)
         wrap(cell, "_run_construct", around, undo)
+
+
+def run_one_at_a_time(undo: Undo) -> None:
+    """When a queued kernel raises, MindSpore 2.10 runs the next on the missing result, and may crash.
+
+    BatchNorm's second derivative is one that does. `runtime.launch_blocking` could not be undone.
+    """
+    context, setting = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
+    undo.callback(context.set_param, setting, context.get_param(setting))
+    context.set_param(setting, True)
 
 
 @contextmanager

@@ -1,20 +1,31 @@
 """The adapter through which `gs.diff` and `gs.record` run a MindSpore Cell on borrowed weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, final
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, final
 
 import mindspore as ms
 
 from gradsmith import adapters
-from gradsmith.adapters.models import Array, Roots
+from gradsmith.adapters.models import Array, NoiseSource, Roots
 from gradsmith.adapters.undo import Undo
-from gradsmith.frameworks.mindspore.tools import models, watching
+from gradsmith.frameworks.mindspore.tools import models, noise, watching
 
 
 class Replayer(models.Interceptor, adapters.Replayer):
     """MindSpore's `Replayer`, which assigns to the weights themselves and later assigns them back."""
 
+    advice: ClassVar[Mapping[str, str]] = {
+        "input-grad": "In MindSpore, `bprop` must use `dout`, not `out`, and calling `.construct` skips it.",
+        "not-called": "`.construct` skips a Cell's `bprop`.",
+        "not-loaded": "Make it a `Parameter` with `requires_grad=False`, or load with `load_state_dict`.",
+    }
+    checkpoint_suffix = ".ckpt"
+    loader = "ms.load_param_into_net(model, ms.load_checkpoint(path))"
+    replaces_noise = True
+
     def borrow(self, cells: Sequence[Any], weights: Sequence[Any], undo: Undo) -> None:
+        models.run_one_at_a_time(undo)
         for cell in cells:
             undo.callback(self.set_training, cell, cell.training)
         for weight in weights:
@@ -23,6 +34,21 @@ class Replayer(models.Interceptor, adapters.Replayer):
     def assign(self, weight: Any, values: Array) -> None:
         # Unlike `set_data`, this takes another shape too.
         weight.assign_value(self.tensor(values, self.dtype_of(weight)))
+
+    def replace_noise(self, source: NoiseSource, undo: Undo) -> None:
+        noise.replace(source, undo)
+
+    def save(self, cell: Any, path: Path) -> None:
+        # Given the Cell, MindSpore 2.10 would leave its buffers out.
+        buffers = {id(buffer) for buffer in cell.buffers()}
+        saved = {name: one for name, one in cell.state_dict().items() if id(one) in buffers}
+        ms.save_checkpoint(cell, str(path), append_dict=saved)
+
+    def load(self, cell: Any, path: Path) -> None:
+        ms.load_param_into_net(cell, ms.load_checkpoint(str(path)))
+
+    def is_container(self, cell: Any) -> bool:
+        return type(cell) is ms.nn.Cell and "construct" not in vars(cell)
 
     def set_training(self, cell: Any, training: bool) -> None:
         cell.add_flags(training=training)

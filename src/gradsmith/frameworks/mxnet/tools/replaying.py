@@ -1,20 +1,27 @@
 """The adapter through which `gs.diff` runs a Gluon Block on borrowed weights."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, final
 
 import mxnet as mx
+from mxnet.gluon import nn
 
 from gradsmith import adapters
 from gradsmith.adapters.models import Array, Roots
 from gradsmith.adapters.undo import Undo
 from gradsmith.frameworks.mxnet.tensors import classic
 from gradsmith.frameworks.mxnet.tools import models
+from gradsmith.language.introspection import read_signature
 
 
 @final
 class Replayer(models.Interceptor, adapters.Replayer):
     """MXNet's `Replayer`. There is no `Recorder`, since only constants can be tapped."""
+
+    loader = "model.load_parameters(path)"
+    keeps_biased_variance = True
 
     def borrow(self, blocks: Sequence[Any], weights: Sequence[Any], undo: Undo) -> None:
         """Gives each Parameter arrays of its own. One that had none yet has none afterwards."""
@@ -26,14 +33,41 @@ class Replayer(models.Interceptor, adapters.Replayer):
         data = self.beside([weight], values, self.dtype_of(weight))
         weight._shape, weight._deferred_init = data.shape, ()
         # Unlike `set_data`, this takes another shape too, and a Parameter that has not been initialised.
-        weight._init_impl(data, [data.ctx])
+        weight._init_impl(data, weight.list_ctx() if self.is_ready(weight) else [data.ctx])
+
+    def values_of(self, weight: Any) -> Array:
+        return self.array(weight.list_data()[0])
+
+    def settings_of(self, block: Any) -> Mapping[str, Any]:
+        """Gluon keeps a layer's settings in private attributes, and in the keywords of its operator."""
+        found = {name.removeprefix("_"): value for name, value in vars(block).items()}
+        found.update(getattr(block, "_kwargs", {}))
+        return {**found, "momentum": 1 - found["momentum"]} if isinstance(block, nn.BatchNorm) else found
+
+    def save(self, block: Any, path: Path) -> None:
+        block.save_parameters(str(path))
+
+    def load(self, block: Any, path: Path) -> None:
+        block.load_parameters(str(path))
 
     def set_training(self, block: Any, training: bool) -> None:
         """The mode is not a Block's own in MXNet, so the tape sets it."""
 
     def forward_of(self, block: Any) -> Callable[..., None]:
-        """Blocks take no keywords."""
-        return lambda *args: None
+        """Blocks take no keywords, and Gluon itself passes `F` and the Parameters to `hybrid_forward`."""
+        is_hybrid = type(block).forward is nn.HybridBlock.forward
+        declared = read_signature(block.hybrid_forward if is_hybrid else type(block).forward).parameters
+        own = [one for one in list(declared.values())[1:] if one.name not in block._reg_params]
+        parameters = [
+            one.replace(kind=one.POSITIONAL_ONLY) if one.kind is one.POSITIONAL_OR_KEYWORD else one
+            for one in own
+            if one.kind not in (one.KEYWORD_ONLY, one.VAR_KEYWORD)
+        ]
+
+        def forward() -> None: ...
+
+        forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return forward
 
     def tape(self, block: Any, training: bool) -> adapters.Tape:
         return _Tape(self, list(block.collect_params().values()), training)
