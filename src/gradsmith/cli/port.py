@@ -14,6 +14,8 @@ from gradsmith.tools import files
 from gradsmith.tools.emit import TARGETS, emit, emitter_for
 from gradsmith.tools.report import terminal
 
+_WITHOUT_A_CLASS = ("jax", "gradsmith")
+
 
 def command(
     target: Annotated[str, typer.Argument(help="The op, as file.py:name or package.module:name.")],
@@ -30,7 +32,7 @@ def command(
         _check_free(output, force)
     subject = targets.load(target)
     with targets.printing_to_stderr():
-        source = emit(_as_op(subject), to)
+        source = _source(subject, to)
     if output is None:
         # As bytes, because Python reads source as UTF-8 whatever the terminal's encoding.
         typer.echo(source.encode(), nl=False)
@@ -40,18 +42,20 @@ def command(
     files.write_text(output, source)
 
 
-def _as_op(subject: Any) -> Op[...]:
+def _source(subject: Any, target: str) -> str:
     if isinstance(subject, Op):
-        return subject
+        return emit(subject, target)
+    from gradsmith.tools.emit.module import emit_drop_in, module_of
     from gradsmith.tools.lift import lift
 
     # Python would show a warning with a line of the command's own code.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
-        op = lift(subject)
+        tree = module_of(subject) if target not in _WITHOUT_A_CLASS else None
+        source = emit(lift(subject), target) if tree is None else emit_drop_in(tree, target)
     for warning in caught:
         typer.echo(f"warning: {terminal.text(str(warning.message)).plain}", err=True)
-    return op
+    return source
 
 
 def _check_free(path: Path, force: bool) -> None:

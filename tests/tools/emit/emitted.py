@@ -108,12 +108,12 @@ def underscored(name):
 
 def assert_underscores_work(emitting, name):
     op, x, options = underscored(name), f32([1, 2]), {"__x": 3.0}
-    y, (dx, _) = emitting.run(op, x, x, **options)
+    y, (dx, _) = emitting.run(op, x, x.copy(), **options)
     assert_equal(y, [3, 12])
     assert_equal(dx, [15, 15])
     module = emitted(op, emitting.target)
     for kind in set(getattr(module, "__all__", ())) - {name}:
-        assert_equal(emitting.backend.run(getattr(module, kind)(**options), x, x).value, [3, 12])
+        assert_equal(emitting.backend.run(getattr(module, kind)(**options), x, x.copy()).value, [3, 12])
 
 
 class InEveryMode:

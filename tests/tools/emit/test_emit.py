@@ -86,6 +86,16 @@ def test_an_op_may_have_the_name_of_a_helper(name, target):
     assert name not in globals_in("\n".join(map(ast.unparse, private)))
 
 
+@pytest.mark.parametrize("target", ["torch", "triton", "mindspore", "mxnet", "jax", "tensorflow"])
+def test_the_formulas_come_first_and_every_helper_is_used(target):
+    source = gs.emit(gs.ops.rbf, target)
+    defined = re.findall(r"(?m)^(?:def|class) (\w+)", source)
+    assert defined[0].startswith("_rbf_forward")
+    assert [name for name in defined if len(re.findall(rf"\b{name}\b", source)) == 1] == []
+    assert "Option `" not in source
+    assert len(source) < len(gs.emit(gs.op(lambda x, y: gs.ops.rbf(x) * y), target))
+
+
 @pytest.mark.parametrize("target", IN_PROCESS)
 @pytest.mark.parametrize(
     "name", ["number", "float", "zip", "partial", "t", "value", "Tensor", "_", "__", "__f"]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from gradsmith.adapters.emitting.drop_in import DropIn, Owned, Ownership
 from gradsmith.adapters.emitting.library import excerpt, globals_in, names_in, renamed
 from gradsmith.adapters.emitting.options import NUMBER, Variant, variants
 from gradsmith.compiler import extents
@@ -28,11 +29,16 @@ _ATTRIBUTES = (
 )
 
 
+# The roles of the definitions that hold the op's own arithmetic.
+_FORMULAS = ("forward", "backward", "slopes")
+
+
 class LayerStyle(NamedTuple):
     """The way that a framework spells its usual layer class."""
 
     base: str
     method: str  # its header, with `{}` for the op's inputs
+    ownership: Ownership
     # The call for an op with the option `training`, from `{op}` and `{arguments}`.
     in_mode: str = "{op}({arguments}, training=self.training)"
     # The method's further parameter for such an op, where the framework passes the mode in.
@@ -49,7 +55,8 @@ class Draft:
     asks for the text. `helpers` names modules of ours, from which the draft copies what its code reads.
     """
 
-    def __init__(self, definition: Definition, helpers: Sequence[str]):
+    def __init__(self, definition: Definition, helpers: Sequence[str], drop_in: DropIn | None = None):
+        self._drop_in = drop_in
         # The module of a scan holds its step.
         self.scan = None if definition.step is definition else definition
         self.definition = definition.step
@@ -65,6 +72,7 @@ class Draft:
         self._exported = [self.name]
         self.definitions: dict[str, str] = {}
         self.setup: list[str] = []  # statements to run once everything is defined
+        self._formulas: set[str] = set()
         self._by_body: dict[str, str] = {}
 
     def values(self, option: str) -> list[Any]:
@@ -91,6 +99,8 @@ class Draft:
         if key not in self._by_body:
             name = self._by_body[key] = self.private(f"{self.name}_{role}")
             self.definitions[name] = re.sub(r"(?m) +$", "", write(name)).rstrip()
+            if role.removesuffix("_kernel") in _FORMULAS:
+                self._formulas.add(name)
         return self._by_body[key]
 
     def define_function(
@@ -152,6 +162,8 @@ class Draft:
         """The class. Options are its attributes, and inputs the arguments of its call."""
         follows_mode = MODE in self.signature.options and set(self.values(MODE)) == {False, True}
         options = [name for name in self.signature.options if name != MODE or not follows_mode]
+        if self._drop_in is not None:
+            return self._owning_layer(style, self._drop_in, options, follows_mode)
         attributes = {name: f"{name}_" if name in _ATTRIBUTES.split() else name for name in options}
         self.refuse_parameters({"self", "super"})
         self.refuse_name(re.findall(r"(\w+)[.(]", f"{style.base} {style.in_mode}"))
@@ -179,6 +191,47 @@ class Draft:
         parts = [*(function for function, _ in moved), block(f"class {kind}({style.base})", body)]
         return "\n\n\n".join(map("\n".join, parts))
 
+    def _owning_layer(
+        self, style: LayerStyle, original: DropIn, options: list[str], follows_mode: bool
+    ) -> str:
+        """The drop-in class. It holds the state, and its call takes all the rest."""
+        ownership, owned = style.ownership, {one.input: one for one in original.state}
+        data = [name for name in self.signature.inputs if name not in owned]
+        self.refuse_parameters({"self", "super", "getattr", "state", *re.findall(r"\w+", style.method)})
+
+        def read(one: Owned) -> str:
+            template = (
+                "{w}" if one.shape is None else ownership.reshaped if one.axis is None else ownership.aligned
+            )
+            return template.format(w=ownership.read(one), x=data[0], axis=one.axis, shape=one.shape)
+
+        arguments = [read(owned[name]) if name in owned else name for name in self.signature.inputs]
+        arguments += [f"{name}={name}" for name in options]
+        call = (style.in_mode if follows_mode else "{op}({arguments})").format(
+            op=self.name, arguments=", ".join(arguments)
+        )
+        parameters = [*map(self._parameter, data)]
+        # Options are keyword-only in the op, and may have been positional in the original.
+        defaulted = sorted(options, key=lambda name: self.signature.defaults[name] is not REQUIRED)
+        parameters += [
+            *map(self._parameter, defaulted),
+            style.mode_parameter * follows_mode,
+            ownership.parameter,
+        ]
+        rest = "**kwargs" * style.takes_kwargs
+        statements = "\n".join([f"super().__init__({rest})", *ownership.declare(original.state)])
+        body = [
+            *docstring(
+                f"A stand-in for `{original.name}`, with its parameters and buffers under their names."
+            ),
+            "",
+            *block(f"def __init__({', '.join(filter(None, ['self', rest]))})", statements.split("\n")),
+            "",
+            *block(f"def {style.method.format(', '.join(filter(None, parameters)))}", [f"return {call}"]),
+        ]
+        self._exported.append(original.name)
+        return "\n".join(block(f"class {original.name}({style.base})", body))
+
     def _moved_out(self, method: list[str]) -> tuple[list[str], str]:
         """The method as a private function, and the statement that puts it into the class."""
         name, _, rest = method[0].removeprefix("def ").partition("(")
@@ -204,21 +257,28 @@ class Draft:
                 )
 
     def text(self, title: str, public: Sequence[str]) -> str:
-        """The whole module, with `public` first."""
+        """The whole module: the formulas, then `public`, and then what runs them."""
         setup = "\n".join(dict.fromkeys(self.setup))
         needed = globals_in("\n".join([*self.definitions.values(), setup]))
         needed |= globals_in("\n".join(public)).difference(self._exported)
-        imports, helpers = excerpt(self._helpers, needed)
-        private = "\n\n\n".join([*self.definitions.values(), *helpers, setup]).strip()
+        has_options = any(variant.scalars for variant in self.variants)
+        # After a reduction, even one input's gradient needs sums.
+        has_one_input = len(self.signature.inputs) == 1 and not self.reduces
+        imports, helpers = excerpt(self._helpers, needed, has_options, has_one_input)
+        formulas = [text for name, text in self.definitions.items() if name in self._formulas]
+        others = [text for name, text in self.definitions.items() if name not in self._formulas]
+        first, last = "\n\n\n".join(formulas), "\n\n\n".join([*others, *helpers, setup]).strip()
         # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
-        for name in sorted(globals_in(private).intersection(self._exported)):
+        for name in sorted(globals_in(f"{first}\n{last}").intersection(self._exported)):
             if hasattr(builtins, name):
                 imports += f"\nfrom builtins import {name}"
             new = self.private(f"{name}_helper")
-            imports, private = (renamed(part, name, new) for part in (imports, private))
+            imports, first, last = (renamed(part, name, new) for part in (imports, first, last))
         header = f'"""`{self.name}` {title}, generated by gradsmith."""'
         exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self._exported)) + "]"
-        return "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", *public, private])) + "\n"
+        return (
+            "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", first, *public, last])) + "\n"
+        )
 
     def _covers_every_value(self) -> bool:
         """A helper refuses whatever is no number, so a run-time option needs no test."""

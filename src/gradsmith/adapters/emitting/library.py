@@ -1,4 +1,8 @@
-"""The copier of helpers: it takes functions out of our own modules as text, and so imports no framework."""
+"""The copier of helpers: it takes functions out of our own modules as text, and so imports no framework.
+
+A copy is cut down to what the op needs. It has no annotations, and for an op without options no loop over
+`options.items()`. For an op with one input, a helper named `f_for_one_input` takes the place of `f`.
+"""
 
 import ast
 import re
@@ -17,12 +21,17 @@ class _Statement(NamedTuple):
     origin: str = ""  # the module to look in instead, for a name that is imported from one of ours
 
 
+_FOR_ONE_INPUT = "_for_one_input"
+
+
 def names_in(module: str) -> Iterable[str]:
     """The names that one of our modules defines or imports."""
-    return _statements(module).keys()
+    return _statements(module, True).keys()
 
 
-def excerpt(modules: Sequence[str], names: Iterable[str]) -> tuple[str, list[str]]:
+def excerpt(
+    modules: Sequence[str], names: Iterable[str], has_options: bool = True, has_one_input: bool = False
+) -> tuple[str, list[str]]:
     """The imports, and the helpers in the order of need, for those of `names` that the modules have.
 
     The first module that has a name provides it.
@@ -32,9 +41,11 @@ def excerpt(modules: Sequence[str], names: Iterable[str]) -> tuple[str, list[str
     taken: dict[str, str] = {}
 
     def take(module: str, name: str) -> None:
-        statement = _statements(module).get(name)
+        statement = _statements(module, has_options).get(name)
         if statement is None:
             return
+        if has_one_input and (simpler := _statements(modules[0], has_options).get(name + _FOR_ONE_INPUT)):
+            module, statement = modules[0], simpler._replace(text=simpler.text.replace(_FOR_ONE_INPUT, ""))
         if statement.origin:
             return take(statement.origin, name)
         if name in taken:
@@ -48,7 +59,7 @@ def excerpt(modules: Sequence[str], names: Iterable[str]) -> tuple[str, list[str
             texts.append(statement.text)
 
     for name in sorted(names):
-        for module in [module for module in modules if name in _statements(module)][:1]:
+        for module in [module for module in modules if name in names_in(module)][:1]:
             take(module, name)
     return "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))), helpers
 
@@ -85,12 +96,13 @@ def _global_uses(statement: ast.stmt) -> Iterator[ast.Name]:
 
 
 @cache
-def _statements(module: str) -> dict[str, _Statement]:
+def _statements(module: str, has_options: bool) -> dict[str, _Statement]:
     if module.startswith("gradsmith.runtime"):
         raise ImportError(f"An emitted module stands alone, so its helpers cannot use `{module}`.")
     *folders, stem = module.split(".")[1:]
     text = resources.files("gradsmith").joinpath("/".join([*folders, f"{stem}.py"])).read_text("utf-8")
-    lines = re.sub(r" *# (type: ignore|noqa).*", "", text).splitlines()
+    text = _cut_down(re.sub(r" *# (type: ignore|noqa).*", "", text), has_options)
+    lines = text.splitlines()
     found: dict[str, _Statement] = {}
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -99,6 +111,33 @@ def _statements(module: str) -> dict[str, _Statement]:
         statement = _Statement(_text_of(node, lines), frozenset(name.id for name in _global_uses(node)))
         found.update(dict.fromkeys(_defined(node), statement))
     return found
+
+
+def _cut_down(text: str, has_options: bool) -> str:
+    """By editing lines, so that comments stay."""
+    lines: list[str | None] = [*text.splitlines()]
+
+    def put(first: int, last: int | None, new: str | None) -> None:
+        lines[first - 1 : last] = [new, *[None] * ((last or first) - first)]
+
+    for function in ast.walk(ast.parse(text)):
+        # Triton reads its own annotations.
+        if not isinstance(function, ast.FunctionDef) or "constexpr" in ast.unparse(function.args):
+            continue
+        for node in ast.walk(function.args):
+            if isinstance(node, ast.arg):
+                node.annotation = None
+        if function.returns:
+            header = f"{' ' * function.col_offset}def {function.name}({ast.unparse(function.args)}):"
+            put(function.lineno, function.returns.end_lineno, header)
+        for node in ast.walk(function):
+            if isinstance(node, ast.AnnAssign) and node.value and (line := lines[node.lineno - 1]):
+                lines[node.lineno - 1] = line.replace(f": {ast.unparse(node.annotation)} =", " =", 1)
+            elif (
+                isinstance(node, ast.For) and not has_options and ast.unparse(node.iter) == "options.items()"
+            ):
+                put(node.lineno, node.end_lineno, None)
+    return "\n".join(line for line in lines if line is not None)
 
 
 def _imported(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, _Statement]]:

@@ -129,3 +129,7 @@ def or_zeros(*dys: Array | None) -> list[Array]:
 def sum_to(term: Array, like: Array, *arrays: Array) -> Array:
     """`term`, in the shape of `like`, summed to the shape that `arrays` broadcast to."""
     return summed(spread(term, like), broadcast(arrays, like.dtype.name))
+
+
+def rounded_for_one_input(value: Array, dtype: str) -> Array:
+    return value.astype(dtype)

@@ -1,9 +1,10 @@
 """The target "mindspore" of `gs.emit`: an op as a standalone module for all of MindSpore's modes."""
 
 import re
+from collections.abc import Sequence
 from functools import reduce
 
-from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting import drop_in, emitter, formulas
 from gradsmith.adapters.emitting.axes import AXES, fitted
 from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.compiler.differentiate import Usage, differentiate
@@ -14,7 +15,21 @@ from gradsmith.frameworks.mindspore import cells
 _HELPERS = tuple(
     f"gradsmith.frameworks.mindspore.{name}" for name in ("tools.emitting_helpers", "operators", "tensors")
 )
-_LAYER = LayerStyle("nn.Cell", "construct(self, {})")
+
+
+def _declare(state: Sequence[drop_in.Owned]) -> list[str]:
+    def one_of(one: drop_in.Owned) -> str:
+        tensor = f"Tensor({one.literal}){'.astype(ms.bfloat16)' * (one.dtype == 'bfloat16')}"
+        # MindSpore's checkpoints leave buffers out, so one that is to be saved is a frozen Parameter.
+        parameter = f"ms.Parameter({tensor}, {one.name!r}{', requires_grad=False' * (not one.trainable)})"
+        return drop_in.assignment(one.name, parameter) if one.persistent else drop_in.buffer_in(one, tensor)
+
+    return drop_in.in_containers(state, "nn.Cell()", one_of)
+
+
+_LAYER = LayerStyle(
+    "nn.Cell", "construct(self, {})", drop_in.Ownership(_declare, lambda one: drop_in.attribute(one.name))
+)
 _UNMENDED = {
     "divide": "ops.Div()",
     **{name: f"ops.{name}" for name in ("exp", "expm1", "log", "log1p", "tanh")},

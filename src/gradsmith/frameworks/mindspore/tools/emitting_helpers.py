@@ -90,3 +90,11 @@ class _FirstOrder(nn.Cell):  # type: ignore[misc]
 
 
 first_order = _FirstOrder()
+
+
+def rounded_for_one_input(x: Tensor, dtype: Any) -> Tensor:
+    return ops.cast(x, dtype)
+
+
+def sum_to_for_one_input(x: Tensor, shape: Any) -> Tensor:
+    return x

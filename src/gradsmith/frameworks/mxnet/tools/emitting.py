@@ -4,8 +4,9 @@ Built-in operators serve rules that are linear in `dy`. Any other rule needs a C
 """
 
 import hashlib
+from collections.abc import Sequence
 
-from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting import drop_in, emitter, formulas
 from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.compiler.differentiate import nonlinear_rule
 from gradsmith.compiler.graph import Graph
@@ -14,8 +15,25 @@ from gradsmith.compiler.source import Dialect
 from gradsmith.frameworks.mxnet.dialect import DIALECT, with_slopes
 
 _HELPERS = ("gradsmith.frameworks.mxnet.tools.emitting_helpers", "gradsmith.frameworks.mxnet.operators")
+
+
+def _declare(state: Sequence[drop_in.Owned]) -> list[str]:
+    return [f"own(self, {one.name!r}, {one.literal}, {one.trainable})" for one in state]
+
+
+_OWNERSHIP = drop_in.Ownership(
+    _declare,
+    lambda one: f"state[{one.name!r}]",
+    "**state",
+    # A Symbol has no number of axes to ask for.
+    aligned="F.reshape_like({w}, F.stop_gradient(F.sum({x}, axis={axis}, keepdims=True, exclude=True)))",
+)
 _LAYER = LayerStyle(
-    "mx.gluon.HybridBlock", "hybrid_forward(self, F, {})", "in_mode({op}, {arguments})", takes_kwargs=True
+    "mx.gluon.HybridBlock",
+    "hybrid_forward(self, F, {})",
+    _OWNERSHIP,
+    "in_mode({op}, {arguments})",
+    takes_kwargs=True,
 )
 _BUILT_IN = formulas.Spelling(DIALECT, ("F", "dtype", "number"), sees_unused=False)
 # In a CustomOp each value keeps its own shape, and these two do not broadcast.

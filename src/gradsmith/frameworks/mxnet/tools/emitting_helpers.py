@@ -195,3 +195,19 @@ def in_mode(op: Callable[..., Any], /, *inputs: Any, **options: Any) -> Any:
         op(*map(choose, inputs, held), **options, training=True),
         op(*map(choose, held, inputs), **options, training=False),
     )
+
+
+def _narrowed_for_one_input(F: Any, value: Any, compute: str, result: str) -> Any:
+    return value
+
+
+def own(block: Any, name: str, values: Any, is_learned: bool) -> None:
+    """Gives the block a Parameter that starts with these values. Its checkpoints hold it under `name`."""
+    values = np.atleast_1d(values)
+    start = mx.init.Constant(mx.nd.array(values, dtype=values.dtype))
+    # MXNet has no empty Parameter.
+    if values.size:
+        parameter = block.params.get(
+            name, shape=values.shape, dtype=values.dtype, init=start, differentiable=is_learned
+        )
+        setattr(block, name, parameter)

@@ -109,3 +109,17 @@ def or_zeros(*dys: Tensor) -> list[Tensor]:
 def sum_to(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:
     """`term`, in the shape of `like`, summed to the shape that `shapes` broadcast to."""
     return summed(spread(term, shape_of(like)), broadcast(shapes))
+
+
+def rounded_for_one_input(value: Tensor, dtype: Any) -> Tensor:
+    return tf.cast(value, dtype)
+
+
+def sum_to_for_one_input(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:
+    return spread(term, shape_of(like))
+
+
+def own(layer: Any, name: str, values: Any, is_learned: bool) -> Any:
+    """A new weight of the layer, which starts with these values."""
+    start = tf.keras.initializers.Constant(values)
+    return layer.add_weight(values.shape, start, values.dtype.name, trainable=is_learned, name=name)

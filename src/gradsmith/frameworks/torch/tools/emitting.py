@@ -1,14 +1,27 @@
 """The target "torch" of `gs.emit`: an op as a standalone module for PyTorch."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from gradsmith.adapters.emitting import emitter, formulas
+from gradsmith.adapters.emitting import drop_in, emitter, formulas
 from gradsmith.adapters.emitting.draft import Draft, LayerStyle
 from gradsmith.frameworks.torch.dialect import DIALECT
 
 HELPERS = "gradsmith.frameworks.torch.tools.emitting_helpers", "gradsmith.frameworks.torch.portable"
+
+
+def _declare(state: Sequence[drop_in.Owned]) -> list[str]:
+    def one_of(one: drop_in.Owned) -> str:
+        tensor = f"torch.tensor({one.literal}{', dtype=torch.bfloat16' * (one.dtype == 'bfloat16')})"
+        parameter = f"torch.nn.Parameter({tensor}{', requires_grad=False' * (not one.trainable)})"
+        return drop_in.assignment(one.name, parameter) if one.is_parameter else drop_in.buffer_in(one, tensor)
+
+    return drop_in.in_containers(state, "torch.nn.Module()", one_of)
+
+
+_OWNERSHIP = drop_in.Ownership(_declare, lambda one: drop_in.attribute(one.name))
 # `torch.compile` guards on attributes, so an option may be assigned at any time.
-LAYER = LayerStyle("torch.nn.Module", "forward(self, {})", is_frozen=False)
+LAYER = LayerStyle("torch.nn.Module", "forward(self, {})", _OWNERSHIP, is_frozen=False)
 # If Dynamo looked inside, it would drop the rule under `torch.func.grad`.
 _OPAQUE = "torch.compiler.allow_in_graph"
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np  # noqa: F401  (for a drop-in class)
 import torch
 from torch import Tensor
 
@@ -124,3 +125,11 @@ class _FirstOrder(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> Any:
         raise NotImplementedError("This op has first-order gradients only.")
+
+
+def rounded_for_one_input(value: Tensor, dtype: torch.dtype) -> Tensor:
+    return value.to(dtype)
+
+
+def sum_to_for_one_input(term: Tensor, like: Tensor, *shapes: Sequence[int]) -> Tensor:
+    return term if term.shape == like.shape else term.expand(like.shape).contiguous()
