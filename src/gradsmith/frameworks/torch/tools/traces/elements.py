@@ -96,7 +96,10 @@ class Outlines:
 
     def summand(self, value: Element) -> Node | None:
         """What each element of the result adds to a gradient, or None if that is not known."""
-        if self.whole is None or self.gradients.isdisjoint(value.node.leaves):
+        # Behind a step such as `round`, a gradient is zeros that no longer read `dy`.
+        if self.whole is None or (
+            self.gradients.isdisjoint(value.node.leaves) and not is_linear(value.node, [])
+        ):
             return None
         return value.share or (value.node if axes.is_same(value.outline or (), self.whole) else None)
 
