@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gradsmith.compiler.memo import picker
 from gradsmith.frameworks.torch import portable
 from gradsmith.frameworks.torch.fused import buffers
 from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.tensors import DTYPES
 from gradsmith.kernels.gpu.grid import ALIGNMENT, CHANNEL_KINDS, AnyGrid
 from gradsmith.kernels.layout import Kind
-from gradsmith.runtime.running import picker
 from gradsmith.runtime.schedule import Loop, Runner
 
 if TYPE_CHECKING:
