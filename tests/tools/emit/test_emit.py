@@ -162,7 +162,7 @@ def stepped(x, v=gs.State(0.0), *, n: int):
     return x, v + n
 
 
-def many(x, *, a=True, b=True, c=True, d=True, e=True, f=True, g=True):
+def many(x, *, a: bool, b: bool, c: bool, d: bool, e: bool, f: bool, g: bool):
     return x
 
 
@@ -198,6 +198,22 @@ def many(x, *, a=True, b=True, c=True, d=True, e=True, f=True, g=True):
 def test_refusals_name_the_cause(op, target, message):
     with pytest.raises(gs.GradsmithError, match=message):
         gs.emit(op, target)
+
+
+@pytest.mark.parametrize("target", IN_PROCESS)
+def test_of_very_many_combinations_the_defaults_are_held(target):
+    step, x = emitted(gs.ops.lif.step, target).lif, IN_PROCESS[target]([0.5, 2.0])
+    assert [one.tolist() for one in step(x, v=0.5)] == [[0, 1], [0.75, 0]]
+    with pytest.raises(ValueError, match="holds `lif` only for reset='zero'"):
+        step(x, reset="none")
+
+
+@pytest.mark.parametrize("name", ["lif", "synaptic_lif", "adaptive_lif", "linear_recurrence"])
+def test_the_catalogues_scans_are_written_out(name):
+    scan, x = getattr(gs.ops, name), np.random.default_rng(0).uniform(0, 1, (9, 3))
+    copy = getattr(emitted(scan, "gradsmith"), name)
+    for actual, expected in zip(*((one(x, x), *one.vjp(x, x, x)[:2]) for one in (copy, scan)), strict=True):
+        assert_same(actual, expected)
 
 
 def test_a_loop_over_an_emitted_step_is_the_scan():

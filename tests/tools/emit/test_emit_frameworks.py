@@ -220,6 +220,16 @@ class TestTensorFlow:
         assert len(set(layer.call(x, training=True).numpy())) > 40
         assert layer.get_config()["upper"] == 0.75
 
+    def test_forward_mode_raises_in_a_graph_too(self):
+        def forward(x):
+            with tf.autodiff.ForwardAccumulator(x, x):
+                return rbf(x)
+
+        rbf = emitted(gs.ops.rbf, "tensorflow").rbf
+        for function in (forward, tf.function(forward, autograph=False)):
+            with pytest.raises(NotImplementedError, match="in reverse mode"):
+                function(tf.ones(2))
+
     def test_a_gathered_gradient_is_summed_before_the_rule(self):
         x = tf.Variable([0.0, 0.0])
         with tf.GradientTape() as tape:

@@ -97,6 +97,22 @@ def test_other_kinds_of_reduction(emitting, shape):
     assert_equal(emitting.run(repeated, np.ones(shape)).value, np.full(shape, shape[-1]))
 
 
+QUANTISERS = (
+    "absmax_quantize minmax_quantize bitnet_weight xnor_weight mx_quantize nvfp4_quantize nf4_quantize"
+)
+
+
+@each(IN_PROCESS)
+@pytest.mark.parametrize("name", [*QUANTISERS.split(), "rms_norm"])
+def test_the_catalogue(emitting, name):
+    assert_as_the_op(emitting, getattr(gs.ops, name), (3, 2, 70), *[(70,)] * (name == "rms_norm"))
+
+
+@each(MAIN[1:4])
+def test_a_quantiser_with_groups_and_a_number_format(emitting):
+    assert_as_the_op(emitting, gs.ops.nvfp4_quantize, (3, 40))
+
+
 @gs.op
 def counted_twice(x, w):
     return x * w

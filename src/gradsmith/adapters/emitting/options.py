@@ -2,7 +2,7 @@
 
 Python's `if` may branch on such an option, so each value needs a trace of its own. A module holds both values
 of a bool, each value of a `Literal`, the default of any other option, and both None and a number for
-`float | None`. It refuses the rest.
+`float | None`. If that makes too many combinations, it holds only the defaults. It refuses the rest.
 """
 
 import ast
@@ -20,6 +20,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.introspection import read_signature
 from gradsmith.language.signature import REQUIRED
+from gradsmith.runtime.layers import MODE
 
 # Stands for every value of a run-time scalar.
 NUMBER: Any = ...
@@ -45,6 +46,9 @@ def variants(definition: Definition) -> list[Variant]:
     """
     parameters = read_signature(definition.function).parameters
     choices = {name: _choices(definition, parameters[name]) for name in definition.step.signature.options}
+    if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
+        defaulted = (name for name in choices if parameters[name].default is not REQUIRED and name != MODE)
+        choices.update({name: choices[name][:1] for name in list(defaulted)})
     if math.prod(map(len, choices.values())) > _MOST_VARIANTS:
         raise _needs_wrapping(
             definition,
@@ -109,10 +113,10 @@ def _literals(annotation: str) -> Iterator[Any]:
 def _needs_wrapping(definition: Definition, cause: str, option: str) -> GradsmithError:
     name, signature = definition.name, definition.signature
     inputs = declared = ", ".join(signature.inputs)
-    kind, called = "op", name
+    kind, called = "op", f"{name}.step" if signature.states else name
     if definition.step is not definition:
         states = {one: f"{one}=gs.State({signature.defaults[one]})" for one in signature.states}
-        kind, called = "scan", f"{name}.step"
+        kind = "scan"
         declared = ", ".join(states.get(one, one) for one in signature.inputs)
     return GradsmithError(
         f"`{name}` cannot be emitted: it {cause}.\nEmit an op that sets it: put `@gs.{kind}` on "

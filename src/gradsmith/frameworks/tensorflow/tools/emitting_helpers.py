@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 
 from gradsmith.frameworks.tensorflow.autograd import dense
 from gradsmith.frameworks.tensorflow.portable import (
@@ -65,6 +65,9 @@ def run(
     values, moving, compute = operands.values, operands.moving, operands.compute
     shapes = [shape_of(value) for value in values]
     kept, dtypes = [values[position] for position in saved], [values[position].dtype for position in moving]
+    # In a graph, a `ForwardAccumulator` would ignore the rule, and give zeros.
+    if any(forwardprop_util.pack_tangents([values[position] for position in moving])[0]):
+        raise NotImplementedError("This op has first-order gradients only, in reverse mode.")
     # As forward finds it: the backward of a compiled function is traced outside it, and compiled too.
     in_graph = _Xla if compiles_with_xla() else _Grappler
 
