@@ -10,7 +10,6 @@ from gradsmith.compiler.differentiate import differentiate
 from gradsmith.compiler.extents import Extent
 from gradsmith.compiler.graph import Scan
 from gradsmith.compiler.program import Program
-from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.value import as_float
 from gradsmith.runtime import operands
@@ -87,10 +86,7 @@ class Entry(Backend):
     def _extent(self, program: Program, shape: Any) -> Extent:
         sizes = self.sizes(shape)
         if any(size is ... for size in sizes):
-            raise GradsmithError(
-                f"`{program.name}` has a reduction, and got an input whose number of axes is not known.\n"
-                f"Give it a fixed number of axes. Their sizes may stay unknown."
-            )
+            raise operands.unknown_rank(program, "has a reduction")
         return tuple(map(self.is_long, sizes))
 
     def checked_dys(self, call: Call, dy: Any) -> list[Tensor | None]:

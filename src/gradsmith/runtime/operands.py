@@ -110,6 +110,13 @@ def result_shape(program: Program, shapes: Sequence[Shape]) -> Shape:
         raise not_broadcastable(program, shapes) from None
 
 
+def unknown_rank(program: Program, cause: str) -> GradsmithError:
+    return GradsmithError(
+        f"`{program.name}` {cause}, and got an input whose number of axes is not known.\n"
+        f"Give it a fixed number of axes. Their sizes may stay unknown."
+    )
+
+
 def not_broadcastable(program: Program, shapes: Sequence[Shape]) -> GradsmithError:
     listed = ", ".join(
         f"`{program.label(i)}` {tuple(shape)}" for i, shape in enumerate(shapes[: program.arity])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import forwardprop_util
+from tensorflow.python.eager import forwardprop_util, record
 
 from gradsmith.compiler.differentiate import Usage, differentiate, tangents
 from gradsmith.compiler.graph import Graph, Scan
@@ -31,7 +31,8 @@ def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
         if not isinstance(value, float) and value.dtype.is_floating and position not in constants
     ]
     outlines = [shapes.shape_of(value) for value in values]
-    _check_forward_mode(task.graph, wanted, values)
+    has_tangents = _check_forward_mode(task.graph, wanted, values)
+    gradient = _gradient_function(task, wanted, values, outlines)
 
     def forward(*tensors: Tensor) -> Any:
         # Or a tape would record, and keep, every intermediate.
@@ -44,10 +45,26 @@ def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
         else:
             computed = portable.evaluate(task.graph, stopped, task.compute, task.place)
             results = [shapes.spread(portable.rounded(result, task.result), shape) for result in computed]
-        return results, _gradient_function(task, wanted, values, outlines)
+        return results, gradient
 
-    results: list[Tensor] = tf.custom_gradient(forward)(*(values[position] for position in wanted))
-    return results
+    moving = [values[position] for position in wanted]
+    results: list[Tensor] = tf.custom_gradient(forward)(*moving)
+    return (
+        _with_tangents(results, moving, gradient) if has_tangents and not tf.executing_eagerly() else results
+    )
+
+
+def _with_tangents(results: list[Tensor], inputs: list[Tensor], gradient: Any) -> list[Tensor]:
+    """Copies of the results, whose tangents come from `gradient`.
+
+    In a graph, TensorFlow 2.22's `ForwardAccumulator` ignores a custom gradient, and has given them zeros.
+    """
+    with record.stop_recording():
+        copies = [tf.identity(result) for result in results]
+    for copy, result in zip(copies, results, strict=True):
+        record.record_operation_backprop_only("gradsmith_copy", [copy], [result], lambda dy: [dy])
+    record.record_operation_forwardprop_only("gradsmith_op", copies, inputs, gradient, None)
+    return copies
 
 
 def _sum_to(value: Tensor, likes: Sequence[Shape]) -> Tensor:
@@ -64,11 +81,12 @@ def dense(dy: Tensor) -> Tensor:
     return tf.math.unsorted_segment_sum(dy.values, dy.indices, dy.dense_shape[0])
 
 
-def _check_forward_mode(graph: Graph, wanted: list[int], values: Sequence[Tensor]) -> None:
-    """A `ForwardAccumulator` transposes backward, which is right only if that is linear in `dy`."""
+def _check_forward_mode(graph: Graph, wanted: list[int], values: Sequence[Tensor]) -> bool:
+    """Whether any value has a tangent. A `ForwardAccumulator` transposes backward, so that must be linear."""
     accumulators, _ = forwardprop_util.pack_tangents([values[position] for position in wanted])
     for pairs in accumulators:
         tangents(graph, tuple(wanted[index] for index, _ in pairs if index < len(wanted)))
+    return any(accumulators)
 
 
 def _gradient_function(

@@ -25,7 +25,9 @@ def fitted(backend: Backend, program: Program, values: Sequence[Any]) -> tuple[P
         sizes = backend.sizes(backend.broadcast(shapes))
     except ValueError:
         raise _lengths_differ(program, [*map(backend.sizes, shapes)]) from None
-    if not -len(sizes) <= axis < len(sizes) or sizes[0] is ...:
+    if any(size is ... for size in sizes):
+        raise operands.unknown_rank(program, "is a scan")
+    if not -len(sizes) <= axis < len(sizes):
         raise GradsmithError(
             f"`{program.name}` scans along `axis={axis}`, and its inputs have the shape {sizes}.\n"
             f"Pass the number of their time axis as `axis`. For a single step, call `{program.name}.step`."
