@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import gradsmith as gs
+from tests.frameworks.coupled import leaky
 from tests.frameworks.torch.cases import CASES, CHANNEL, WEIGHT, Together, data, upstream, weight_gradient
+from tests.frameworks.torch.coupled import subjects
 from tests.processes import ROOT
 
 
@@ -90,7 +92,17 @@ def a_sharded_layer_is_initialised_from_the_meta_device(mesh):
         assert layer.weight.full_tensor().tolist() == expected
 
 
+def coupled_ops_are_data_parallel(mesh):
+    whole, weight = subjects.inputs(4, 3, 5)
+    layer = gs.torch.Layer(leaky, w=gs.Param(weight.detach().numpy(), axis=-1, dtype="float64"))
+    wrapped = DistributedDataParallel(layer)
+    (wrapped(whole.chunk(2)[dist.get_rank()]) ** 2).sum().backward()
+    (expected,) = torch.autograd.grad((subjects.leaky_in_torch(whole, weight)[0] ** 2).sum(), weight)
+    assert_close(layer.w.grad * 2, expected)
+
+
 CHECKS = (
+    coupled_ops_are_data_parallel,
     the_example,
     data_parallel,
     sharded_inputs_stay_sharded,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import PartitionSpec, reshard
 
 from gradsmith.compiler import source
 from gradsmith.compiler.graph import Graph
@@ -70,16 +71,33 @@ def reduced(kind: str, value: Array, axes: tuple[int, ...], group: int | None, f
 
     if group is None:
         return over(value, axes)
-    last, length = jnp.moveaxis(value, axes[0], -1), shape[axes[0]]
+    last, length = jnp.moveaxis(unsplit(value, axes[0]), axes[0], -1), shape[axes[0]]
     padded = jnp.pad(last, [(0, 0)] * (last.ndim - 1) + [(0, -length % group)], constant_values=neutral)
     runs = padded.reshape(*last.shape[:-1], padded.shape[-1] // group, group)
     repeated = jnp.broadcast_to(over(runs, (-1,)), runs.shape).reshape(padded.shape)
     return jnp.moveaxis(repeated[..., :length], -1, axes[0])
 
 
+def unsplit(value: Array, axis: int) -> Array:
+    """With all of this axis on each device. Explicit sharding cannot pad, group or scan one that is split."""
+    sharding = jax.typeof(value).sharding
+    parts = [*sharding.spec]
+    if parts[axis] is None:
+        return value
+    parts[axis] = None
+    whole: Array = reshard(value, sharding.update(spec=PartitionSpec(*parts)))  # type: ignore[no-untyped-call]
+    return whole
+
+
 def spread(value: Array, like: Array) -> Array:
     """`value` broadcast against `like`: in shape, in sharding, and over the devices of a `shard_map`."""
-    return value if jax.typeof(value) == jax.typeof(like) else jnp.where(True, value, like)
+    own, other = jax.typeof(value), jax.typeof(like)
+    if own.shape == other.shape and own.sharding.spec != other.sharding.spec:
+        # Between equal shapes, `where` wants equal shardings.
+        parts = (a or b for a, b in zip(own.sharding.spec, other.sharding.spec, strict=True))
+        split = (own if any(own.sharding.spec) else other).sharding.update(spec=PartitionSpec(*parts))  # type: ignore[no-untyped-call]
+        value, like = reshard((value, like), split)  # type: ignore[no-untyped-call]
+    return value if own == other else jnp.where(True, value, like)
 
 
 def broadcast(values: Sequence[Array], dtype: str) -> Array:

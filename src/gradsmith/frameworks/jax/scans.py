@@ -26,10 +26,16 @@ def evaluate(scan: Scan, values: Sequence[Array], compute: str) -> list[Array]:
     def step(states: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
         return stepper.step({**known, **dict(zip(sequences, slices, strict=True))}, states)
 
-    by_step = [jnp.expand_dims(jnp.moveaxis(known[node], scan.axis, 0), scan.axis) for node in sequences]
-    states, steps = lax.scan(step, stepper.first(known), by_step, whole.shape[scan.axis], scan.is_reversed)
+    arrays = (portable.unsplit(known[node], scan.axis) for node in sequences)
+    by_step = [jnp.expand_dims(jnp.moveaxis(array, scan.axis, 0), scan.axis) for array in arrays]
+    # `lax.scan` refuses a symbolic length as an argument, and takes it from a sequence.
+    length = None if by_step else whole.shape[scan.axis]
+    states, steps = lax.scan(step, stepper.first(known), by_step, length, scan.is_reversed)
     results = [jnp.moveaxis(jnp.squeeze(one, scan.axis), 0, scan.axis) for one in steps]
-    return [*results, *(states[index] for index in scan.finals)]
+    return [
+        *(portable.spread(result, whole) for result in results),
+        *(states[index] for index in scan.finals),
+    ]
 
 
 def one_step(whole: Array, axis: int) -> Array:

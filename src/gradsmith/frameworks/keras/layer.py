@@ -108,6 +108,16 @@ class Layer(keras.Layer):  # type: ignore[misc]
             )
         variable.assign(value)
 
+    @property
+    def input_dtype(self) -> str:
+        """Keras casts every argument to this. A scan's state must stay wide, so `call` narrows the data."""
+        own: str = super().input_dtype
+        return "float32" if self._is_scan and own in ("float16", "bfloat16") else own
+
+    @property
+    def _is_scan(self) -> bool:
+        return self.op._definition.step is not self.op._definition
+
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         definition = self.op._definition
         signature = definition.signature
@@ -119,6 +129,9 @@ class Layer(keras.Layer):  # type: ignore[misc]
             if name in self._axes or isinstance(getattr(self, name, None), keras.Variable)
         ]
         operands = layers.call_inputs(definition, bound, args, kwargs)
+        for name, value in operands.items() if self._is_scan and self.autocast else ():
+            if name not in signature.states:
+                operands[name] = self.dtype_policy.convert_input(value, True, self.compute_dtype)
         data = _widest(
             [value.shape for value in layers.data_of(definition, operands) if keras.ops.is_tensor(value)]
         )
@@ -158,10 +171,8 @@ class Layer(keras.Layer):  # type: ignore[misc]
         if not masks:
             return None
         # Keras pairs the results with these in order. A scan's last states have no time axis, and get none.
-        step = self.op._definition.step
-        count = self._results - len(step.signature.states) * (
-            step is not self.op._definition and self.return_state
-        )
+        states = self.op._definition.signature.states if self._is_scan and self.return_state else ()
+        count = self._results - len(states)
         mask = reduce(keras.ops.logical_and, masks)
         return mask if self._results == 1 else [mask] * count + [None] * (self._results - count)
 

@@ -111,7 +111,12 @@ class Layer(nn.Module):
             # Sizes are symbolic here, and cannot be checked.
             if axis is None:
                 return value
-            return value.reshape((-1,) + (1,) * (data[0].dim() - 1 - axis if axis >= 0 else -1 - axis))
+            rank, definition = data[0].dim(), self.op._definition
+            following = rank - 1 - axis if axis >= 0 else -1 - axis
+            if definition.step is not definition and name in definition.signature.states:
+                # A state lacks the time axis.
+                following = following - (self.axis % rank > axis % rank)
+            return value.reshape((-1,) + (1,) * following)
         try:
             widest = data[0].shape if len(data) == 1 else broadcast([tensor.shape for tensor in data])
         except (ValueError, RuntimeError):

@@ -54,7 +54,9 @@ def reduced(
     if length % group:
         last = torch.nn.functional.pad(last, (0, -length % group), value=0 if kind == "sum" else -math.inf)
     runs = last.reshape(*last.shape[:-1], last.shape[-1] // group, group)
-    return over(runs, (-1,)).expand(runs.shape).flatten(-2)[..., :length].movedim(-1, axes[0])
+    # Batched gradients have no `flatten`, and no index that takes everything.
+    repeated = over(runs, (-1,)).expand(runs.shape).reshape(last.shape)
+    return repeated.narrow(-1, 0, length).movedim(-1, axes[0])
 
 
 def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -29,7 +29,7 @@ def is_native(graph: Graph) -> bool:
     used = [
         PRIMITIVES.get("mul" if node.op == "div" and node.args[1].op == "const" else node.op)
         for node in walk(graph.outputs)
-        if node.args
+        if node.args and node.op != "spread"
     ]
     return all(one and one.is_polynomial for one in used) or all(one and one.is_unbranched for one in used)
 

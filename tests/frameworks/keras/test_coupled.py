@@ -1,0 +1,70 @@
+"""Layers of scans, reductions and several results."""
+
+import keras
+import numpy as np
+
+import gradsmith as gs
+from tests.frameworks import coupled
+from tests.frameworks.coupled import V, W, arrays, assert_all_close, leaky, normed, polar
+from tests.processes import run_python
+
+
+def a_model_fits_and_loads(folder):
+    x, state = keras.Input((None, 4)), keras.Input((4,))
+    y, last = gs.keras.Layer(leaky, w=gs.Param(W, axis=-1), return_state=True)(x, state)
+    y = gs.keras.Layer(normed, w=gs.Param(W, axis=-1))(y)
+    model = keras.Model([x, state], [*polar(y, 0.5), last, leaky(x, 0.5, v=last)])
+    assert [one.shape for one in model.outputs] == [(None, None, 4)] * 2 + [(None, 4), (None, None, 4)]
+    data = arrays()[0], np.tile(V, (4, 1))
+    y, last = leaky(data[0], W, data[1], return_state=True)
+    expected = [*polar(normed(y, W), 0.5), last, leaky(data[0], 0.5, last)]
+    assert_all_close(model.predict(data, verbose=0), expected)
+    model.compile(keras.optimizers.SGD(0.01), ["mse"] * 4)
+    losses = model.fit(data, [one * 0 for one in expected], epochs=3, verbose=0).history["loss"]
+    assert losses[2] < losses[0]
+    assert all((keras.ops.convert_to_numpy(weight) != W).all() for weight in model.trainable_weights)
+    model.save(f"{folder}/model.keras")
+    loaded = keras.saving.load_model(f"{folder}/model.keras")
+    assert_all_close(loaded.predict(data, verbose=0), model.predict(data, verbose=0))
+
+
+def test_a_functional_model_fits_and_loads_on_each_backend(tmp_path):
+    a_model_fits_and_loads(tmp_path)
+    code = """
+        import sys
+        sys.modules["tensorflow"] = None
+        from tests.frameworks.keras.test_coupled import a_model_fits_and_loads
+        a_model_fits_and_loads(sys.argv[1])
+        print("ok")
+        """
+    for backend in ("jax", "torch"):
+        assert run_python(code, tmp_path, env={"KERAS_BACKEND": backend}).split() == ["ok"]
+
+
+def test_a_first_state_lines_up_with_the_data():
+    x = arrays()[0]
+    assert_all_close(gs.keras.Layer(leaky, **coupled.BOUND)(x), coupled.bound(x, W, V))
+
+
+def test_sequences_get_the_mask_and_last_states_do_not():
+    x = keras.Input((3, 4))
+    masked, pool = keras.layers.Masking()(x), keras.layers.GlobalAveragePooling1D()
+    y, last = gs.keras.Layer(leaky, w=0.5, return_state=True)(masked)
+    results = y, *gs.keras.Layer(polar, w=0.5)(masked)
+    assert getattr(last, "_keras_mask", None) is None
+    data = arrays(2, 3, 4)[0] * np.float32([[1], [1], [0]])
+    expected = [one[:, :2].mean(1) for one in (leaky(data, 0.5), *polar(data, 0.5))]
+    assert_all_close(keras.Model(x, [*map(pool, results)])(data), expected)
+
+
+def test_mixed_precision_keeps_states_and_wide_results_in_float32():
+    x = keras.Input((3, 4))
+    results = gs.keras.Layer(leaky, w=0.5, return_state=True, dtype="mixed_float16")(x)
+    wide = gs.keras.Layer(gs.op(lambda x: x * x, widen=True), dtype="mixed_float16")(x)
+    assert [one.dtype for one in (*results, wide)] == ["float16", "float32", "float32"]
+
+
+def test_a_state_that_is_carried_on_is_not_narrowed():
+    layer, x = gs.keras.Layer(leaky, w=0.5, return_state=True, dtype="mixed_float16"), arrays()[0]
+    _, state = layer(x[:, :3])
+    np.testing.assert_array_equal(layer(x[:, 3:], state)[1], layer(x)[1])
