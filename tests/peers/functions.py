@@ -83,10 +83,8 @@ def _load():
                 for part in name.split("."):
                     function = getattr(function, part)
                 yield f"{module.partition('.')[0]}.{name}", (function, examples)
+        rounding = importlib.import_module("brevitas.core.function_wrapper.stochastic_round")
+        yield "brevitas.StochasticRoundSteFn", (rounding.stochastic_round_ste_fn(None), ())
 
 
 FUNCTIONS = dict(_load())
-FUNCTIONS["brevitas.StochasticRoundSteFn"] = (
-    importlib.import_module("brevitas.core.function_wrapper.stochastic_round").stochastic_round_ste_fn(None),
-    (),
-)
