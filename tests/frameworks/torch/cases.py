@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import gradsmith as gs
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 removed it")
+
 WEIGHT = [0.125, 0.25, -0.5]
 LOWER, UPPER = 0.25, 0.75
 

@@ -26,6 +26,7 @@ from tests.frameworks.torch.cases import (
     Together,
     data,
     each,
+    needs_torchscript,
     round_ste,
     upstream,
     wave,
@@ -64,7 +65,8 @@ RECORDERS = {
     # Without a table, torch 2.14 removes every `detach`.
     "make_fx": lambda model, x: make_fx(model, decomposition_table={})(x),
 }
-recorders = pytest.mark.parametrize("recorder", RECORDERS)
+TRACED = pytest.param("jit.trace", marks=needs_torchscript)
+recorders = pytest.mark.parametrize("recorder", ["export", "strict export", TRACED, "make_fx"])
 
 
 @recorders
@@ -88,7 +90,7 @@ def test_a_nonlinear_rule_gives_right_values_and_a_nan_gradient(recorder):
     assert torch.autograd.grad(y.sum(), x)[0].isnan().all()
 
 
-@pytest.mark.parametrize("recorder", ["export", "jit.trace", "make_fx"])
+@pytest.mark.parametrize("recorder", ["export", TRACED, "make_fx"])
 def test_a_recorded_value_is_the_same_to_the_bit(recorder):
     model = Calling(lambda x: torch.stack([gs.ops.sign_ste(x), round_ste(x), wave(x)]))
     x = torch.tensor([0.3, -0.0, 1e8, -math.inf])
@@ -96,7 +98,7 @@ def test_a_recorded_value_is_the_same_to_the_bit(recorder):
     assert torch.equal(RECORDERS[recorder](model, -x)(x).view(torch.int32), expected.view(torch.int32))
 
 
-@pytest.mark.parametrize("recorder", ["export", "jit.trace", "make_fx"])
+@pytest.mark.parametrize("recorder", ["export", TRACED, "make_fx"])
 @pytest.mark.parametrize(
     ("op", "first", "second"),
     [
@@ -156,6 +158,7 @@ def test_an_exported_vjp_keeps_the_rules_that_it_calls():
     assert_close((y, *torch.autograd.grad(y.sum(), x)), (x.floor(), x.sin()))
 
 
+@needs_torchscript
 def test_a_traced_graph_keeps_its_rule_once_optimised():
     graph = traced(MASK.layer(), data())
     for _ in range(4):
@@ -232,6 +235,7 @@ def test_symbolic_trace_of_vjp():
 
 
 @pytest.mark.parametrize("subject", [nn.Sequential(MASK.layer()), gs.ops.sign_ste])
+@needs_torchscript
 def test_jit_script_is_refused(subject):
     with pytest.raises(gs.GradsmithError, match=r"(?s)`torch.jit.script`.*`sign_ste`.*torch.jit.trace"):
         torch.jit.script(subject)
@@ -252,6 +256,7 @@ def calls_an_op(x):
     return plain_arithmetic(x)
 
 
+@needs_torchscript
 def test_a_scripted_function_calls_the_op_and_not_its_body():
     scripted, x = torch.jit.script(calls_an_op), torch.tensor(1.0, requires_grad=True)
     for _ in range(3):

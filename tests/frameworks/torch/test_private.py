@@ -93,14 +93,14 @@ def test_a_batched_gradient_that_cannot_be_unwrapped_is_refused(api, reload_with
         second_derivatives_of_a_batch()
 
 
-def test_a_later_release_keeps_the_wrappers_of_a_function(monkeypatch):
+@pytest.mark.parametrize(("version", "is_direct"), [("2.13.0+cpu", True), ("3.0.0a0+git1234", False)])
+def test_a_later_release_keeps_the_wrappers_of_a_function(version, is_direct, monkeypatch):
     class Function(torch.autograd.Function):
         pass
 
-    monkeypatch.setattr(torch, "__version__", "2.13.0+cpu")
-    assert private.direct_apply(Function) != Function.apply
-    monkeypatch.setattr(torch, "__version__", "3.0.0a0+git1234")
-    assert private.direct_apply(Function) == Function.apply
+    monkeypatch.setattr(torch, "__version__", version)
+    private.direct_apply(Function)
+    assert (Function._backward_cls.apply is Function.backward) == is_direct
 
 
 TOOLS = {

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
+from tests.frameworks.torch.cases import needs_torchscript
 from tests.processes import run_python
 from tests.tools.watch.models import Net, apply, data, mlp, notes, only, problems, watched
 
@@ -194,6 +195,7 @@ def test_compiled_models_run_eagerly_and_say_so():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@needs_torchscript
 def test_a_scripted_model_is_refused_and_a_scripted_part_is_one_call():
     with pytest.raises(gs.GradsmithError, match="scripted"):
         gs.watch(torch.jit.script(mlp()))

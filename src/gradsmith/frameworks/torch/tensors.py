@@ -11,7 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from gradsmith.language.state import FLOAT_DTYPES
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in FLOAT_DTYPES}
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# torch 2.16 began to remove TorchScript, and a later release may lack these too.
+_jit = getattr(torch, "jit", None)
+is_jit_tracing: Callable[[], bool] = getattr(_jit, "is_tracing", lambda: False)
+SCRIPTED: Any = getattr(_jit, "ScriptModule", ())
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -13,7 +13,7 @@ from gradsmith.adapters.models import Around, Array, Member, members_in, wrap
 from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import private, private_tools
-from gradsmith.frameworks.torch.tensors import name_of
+from gradsmith.frameworks.torch.tensors import SCRIPTED, name_of
 
 private_tools.for_models()
 
@@ -43,7 +43,7 @@ class Interceptor(adapters.Interceptor):
         return isinstance(value, nn.Module)
 
     def require_visible(self, model: nn.Module, tool: str) -> None:
-        if isinstance(model, torch.jit.ScriptModule):
+        if isinstance(model, SCRIPTED):
             raise GradsmithError(
                 f"{tool} cannot see inside a scripted or traced model, which runs outside Python.\n"
                 f"Pass the module that `torch.jit.script` or `torch.jit.trace` was given."

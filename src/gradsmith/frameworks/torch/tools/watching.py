@@ -12,6 +12,7 @@ from gradsmith.adapters.undo import Undo
 from gradsmith.adapters.watching import LEAF, Edge, Listener, Packed, ViewBase, around, unchanged
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import private_tools
+from gradsmith.frameworks.torch.tensors import SCRIPTED
 from gradsmith.frameworks.torch.tools import models
 
 private_tools.for_watch()
@@ -28,7 +29,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         shy = {
             id(inner)
             for module in modules.values()
-            if isinstance(module, torch.jit.ScriptModule | nn.TransformerEncoderLayer)
+            if isinstance(module, (SCRIPTED, nn.TransformerEncoderLayer))
             for inner in module.modules()
         }
         self.run_eagerly(undo)
@@ -44,7 +45,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         return torch.is_grad_enabled()
 
     def compiled(self, module: nn.Module) -> str | None:
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, SCRIPTED):
             return "This module is scripted, so it counts as one call, with nothing seen inside."
         if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
             return "This module is compiled, and ran without compilation here. Rounding and noise may differ."
