@@ -254,6 +254,8 @@ RECORDERS = {
     "make_fx": lambda function, tensors: make_fx(Calling(function))(*tensors),
     "functionalize": lambda function, tensors: torch.func.functionalize(function),
 }
+if not hasattr(torch.jit, "trace"):  # torch 2.16 removed it.
+    del RECORDERS["jit.trace"]
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -282,9 +284,11 @@ def test_a_recorded_reduction_serves_other_sizes(op):
     x, w = inputs(2, 3, 8)
     free = torch.export.Dim.AUTO
     exported = torch.export.export(Calling(op), (x, w), dynamic_shapes=({0: free, 2: free}, {0: free}))
-    with pytest.warns(torch.jit.TracerWarning):
-        traced = torch.jit.trace(Calling(op), (x, w))
-    for recorded in (traced, exported.module()):
+    graphs = [exported.module()]
+    if "jit.trace" in RECORDERS:
+        with pytest.warns(torch.jit.TracerWarning):
+            graphs.append(torch.jit.trace(Calling(op), (x, w)))
+    for recorded in graphs:
         assert_close(recorded(*inputs(5, 3, 12)), op(*inputs(5, 3, 12)))
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsmith.errors import GradsmithError
+from gradsmith.frameworks.torch.tensors import SCRIPTED
 from gradsmith.runtime.op import Op
 
 Given = Op[...] | Callable[[Any], nn.Module] | None
@@ -63,7 +64,7 @@ def attach(
 
 
 def _check_arguments(model: object, kinds: object, weight: object, input: object) -> None:
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+    if not isinstance(model, nn.Module) or isinstance(model, SCRIPTED):
         raise GradsmithError(
             f"`gs.torch.attach` needs a torch Module that runs in Python, and got a `{type(model).__name__}`."
             f"\nPass an instance of the model, from before any scripting."

@@ -16,7 +16,7 @@ from gradsmith.adapters.models import Around, wrap
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import private, private_tools
-from gradsmith.frameworks.torch.tensors import name_of
+from gradsmith.frameworks.torch.tensors import SCRIPTED, name_of
 from gradsmith.frameworks.torch.tools import lifting, models
 
 private_tools.for_fuse()
@@ -110,7 +110,7 @@ class Fuser(models.Interceptor, adapters.Fuser):
                 "`gs.fuse` cannot run a `DistributedDataParallel`, which would then wait for a backward.\n"
                 "Fuse the model before you wrap it, or pass its `.module`."
             )
-        if not isinstance(module, torch.jit.ScriptModule):
+        if not isinstance(module, SCRIPTED):
             wrap(module, "forward", around, undo)
 
     def gradients(
