@@ -109,6 +109,12 @@ def test_a_users_own_op_and_a_custom_operator_are_checked():
     assert (len(report.checked), faults(report)) == (2, ["wrong-grad"] * 2)
 
 
+def test_the_rule_of_a_scan_is_checked():
+    summed = gs.scan(lambda x, total=gs.State(0.0): (total + x, total + x))
+    summed.grad(lambda dy, x, total: (dy[0] + dy[1], dy[0]))
+    assert faults(gs.audit(gs.torch.Layer(summed), X)) == ["wrong-grad"]
+
+
 def test_a_model_with_no_custom_op_gets_a_note():
     inner = Net(lambda self, x: checkpoint(self.a, x, use_reentrant=True), a=sound.HooksItsBackward())
     model = around(inner, gs.torch.Layer(gs.ops.sign_ste), nn.LazyLinear(50))

@@ -78,9 +78,8 @@ def _with_weights(model: Any) -> Any:
 def _is_hand_written(op: Any) -> bool:
     if not isinstance(op, Op):
         return True
-    return op._definition.rule is not None and not str(op._definition.rule.__module__).startswith(
-        "gradsmith."
-    )
+    rule = op._definition.step.rule
+    return rule is not None and not str(rule.__module__).startswith("gradsmith.")
 
 
 def _observed(tree: Tree[Recorder], checker: Checker, arguments: Any, findings: Findings) -> RuleCalls:

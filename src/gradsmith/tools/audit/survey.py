@@ -69,7 +69,7 @@ def _homes_of(value: Any, checkers: list[Checker]) -> list[object]:
     if isinstance(value, type):
         return [value.__module__]
     if isinstance(value, Op):
-        parts = [value, value._definition.rule]
+        parts = [value, value._definition.step.rule]
     else:
         opened = next(checker for checker in checkers if checker.has_rule(value)).open(value)
         parts = [opened.forward, opened.rule]
