@@ -149,7 +149,9 @@ class Tracer(TorchDispatchMode):
         if not isinstance(result, Tensor) or result.is_complex():
             raise self._refusal(name, args)
         if name in table.CONSTANTS:
-            return Element(table.CONSTANTS[name])
+            # If its shape then fits nowhere, whatever gave its model that shape is to blame.
+            like = self.known(args[0]) if name.endswith("_like") else None
+            return Element(table.CONSTANTS[name], cause=like.cause if isinstance(like, Element) else like)
         if name in table.FILLS:
             return self._elementwise(lambda value: value, [args[table.FILLS[name]]], result)
         if name in table.ALIASES | table.EXPANDS or (name == "slice" and result.shape == args[0].shape):
