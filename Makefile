@@ -43,7 +43,9 @@ bench-gpu: .venv/gpu.done
 compile-gpu: .venv/gpu.done
 	$(BIN)/python -m scripts.compile_gpu
 
+# The native part is optional, so the demo goes on if it cannot be built.
 demo: .venv/demo.done
+	$(BIN)/gradsmith build || true
 	$(BIN)/python examples/binary_digits.py
 
 bench-fuse: .venv-peers/peers.done
@@ -53,6 +55,7 @@ bench-scans: .venv-peers/peers.done
 	.venv-peers/bin/python -m benchmarks.scans
 
 bench: .venv/main.done
+	$(BIN)/gradsmith build
 	set -e; for name in ops quantisers overhead layouts training scale; do $(BIN)/python -m benchmarks.$$name; done
 
 .venv/%.done: requirements/%.txt requirements/common.txt requirements/gpu.txt pyproject.toml

@@ -4,6 +4,8 @@ import statistics
 import subprocess
 import sys
 import time
+from itertools import count
+from unittest.mock import patch
 
 import torch
 
@@ -11,6 +13,9 @@ from benchmarks import timing
 from benchmarks.cases import CASES, SHAPES, assert_fused, both_ways, make_inputs
 from benchmarks.hand_written import ORDINARY, as_function
 from gradsmith import ops
+from gradsmith.frameworks.torch.eager import native
+from gradsmith.frameworks.torch.eager.route import BoundBackward
+from gradsmith.torch import Layer
 
 CHAIN = 50
 IMPORT = (
@@ -27,6 +32,61 @@ def chained(function):
     return run
 
 
+def in_python(function):
+    """`function`, without the native node."""
+
+    def run():
+        module, native.MODULE = native.MODULE, None
+        try:
+            return function()
+        finally:
+            native.MODULE = module
+
+    return run
+
+
+def ways(function):
+    """It runs in Python, and on the native node too if that has been built."""
+    assert_fused(in_python(function))
+    if native.MODULE is None:
+        return {"Python": function}
+    with patch.object(BoundBackward, "backward_for", side_effect=AssertionError("backward ran in Python")):
+        assert type(function()[0].grad_fn).__name__ == "CppFunction"
+    return {"Python": in_python(function), "native": function}
+
+
+def per_form():
+    bound, weight = torch.zeros(1), torch.ones(16, 1, 1, requires_grad=True)
+    forms = {
+        "sign_ste(x)": (ops.sign_ste, torch.relu),
+        "sign_ste(x, clip=0.5)": (lambda x: ops.sign_ste(x, clip=0.5), torch.relu),
+        "lower_bound(x, bound)": (lambda x: ops.lower_bound(x, bound), torch.relu),
+        "prelu(x, weight)": (lambda x: ops.prelu(x, weight), torch.relu),
+        "Layer(sign_ste)": (Layer(ops.sign_ste), torch.nn.ReLU()),
+    }
+    rows = []
+    for name, (ours, relu) in forms.items():
+        for size, shape in {"1K": SHAPES["1K"], "16K": (4, 16, 16, 16)}.items():
+            inputs, dy = [torch.zeros(shape, requires_grad=True)], torch.zeros(shape)
+            contenders = ways(both_ways(chained(ours), inputs, dy))
+            timings = timing.measure({**contenders, "relu": both_ways(chained(relu), inputs, dy)})
+            base = timings.pop("relu")
+            ratios = [f"{one.median / base.median:.2f}" for one in timings.values()]
+            rows.append([name, size, base._replace(median=base.median / CHAIN), *ratios])
+    columns = ["call", "elements", "relu", *(f"{way} / relu" for way in contenders)]
+    timing.show(f"Forward and backward in a chain of {CHAIN}. A layer's relu is nn.ReLU", columns, rows)
+
+
+def new_shape():
+    sizes = count(100)
+
+    def run():
+        x = torch.zeros(next(sizes), 3, requires_grad=True)
+        return both_ways(ops.sign_ste, [x], x)()
+
+    timing.show("Forward and backward in a new shape", ["node", "time"], timing.measure(ways(run)).items())
+
+
 def per_call():
     rows = []
     for name, case in CASES.items():
@@ -34,19 +94,15 @@ def per_call():
         inputs, dy = make_inputs(case, SHAPES["1K"])
         dy.zero_()
         inputs[0].data.zero_()
-        assert_fused(both_ways(case.ours, inputs, dy))
-        timings = timing.measure(
-            {
-                "gradsmith": both_ways(chained(case.ours), inputs, dy),
-                "ordinary": both_ways(chained(as_function(ORDINARY[name])), inputs, dy),
-                "relu": both_ways(chained(torch.relu), inputs[:1], dy),
-            }
-        )
-        ours, ordinary, relu = (one.median for one in timings.values())
-        shown = timings["gradsmith"]._replace(median=ours / CHAIN)
-        rows.append([name, shown, f"{ours / relu:.2f}", f"{ordinary / relu:.2f}"])
-    columns = ["op", "gradsmith", "gradsmith / relu", "ordinary / relu"]
-    timing.show(f"Forward and backward of one call in a chain of {CHAIN}, 1K elements", columns, rows)
+        contenders = {
+            **ways(both_ways(chained(case.ours), inputs, dy)),
+            "ordinary": both_ways(chained(as_function(ORDINARY[name])), inputs, dy),
+        }
+        timings = timing.measure({**contenders, "relu": both_ways(chained(torch.relu), inputs[:1], dy)})
+        relu = timings.pop("relu")
+        rows.append([name, *(f"{one.median / relu.median:.2f}" for one in timings.values())])
+    columns = ["op", *(f"{way} / relu" for way in contenders)]
+    timing.show(f"Forward and backward of each op in a chain of {CHAIN}, 1K elements", columns, rows)
 
 
 def first_call():
@@ -65,4 +121,6 @@ def first_call():
 
 if __name__ == "__main__":
     first_call()
+    per_form()
     per_call()
+    new_shape()

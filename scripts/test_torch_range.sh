@@ -21,5 +21,5 @@ for release in ${RELEASES:-"$oldest" newest}; do
   # torch 2.9 brings a Triton that gradsmith refuses, so there the Triton kernels have nothing to test.
   ignored=()
   [[ $after != torch==2.9.* ]] || ignored=('--ignore-glob=*/test_gpu*')
-  "$bin/pytest" -q --frameworks torch "${ignored[@]}" "$@"
+  "$bin/pytest" -q --frameworks torch,native "${ignored[@]}" "$@"
 done

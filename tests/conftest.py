@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -31,11 +32,18 @@ def _mindspore_recovers():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _backend_setting(request):
+    backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
+    with getattr(backend, "setting", nullcontext)():
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--frameworks",
         type=lambda text: text.split(","),
-        default=[*(name for name in FRAMEWORKS if name != "mxnet"), "triton"],
+        default=[*(name for name in FRAMEWORKS if name != "mxnet"), "triton", "native"],
         help="the frameworks that the conformance suite runs on (default: all but mxnet and cuda)",
     )
 

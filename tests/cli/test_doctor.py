@@ -24,6 +24,7 @@ def test_every_framework_of_the_main_environment_passes():
     assert passed(parts) - {"GPU"} == {"numpy", "torch", "mindspore", "jax", "tensorflow", "keras"}
     assert "fused CPU kernels" in parts["torch"]["detail"]
     assert "OpenMP pool," in parts["thread pool"]["detail"]
+    assert "autograd node" in parts["native part"]["detail"]
     assert "not installed" in parts["mxnet"]["detail"]
     assert {"GPU", "CPU kernels"} <= parts.keys()
 

@@ -396,6 +396,12 @@ class Machine(Protocol):
 
     def thread_pool(self) -> str: ...
 
+    def native_part(self) -> str:
+        """Whether it is in use, and if not, how to get it."""
+
+    def build_native_part(self) -> Path:
+        """For `gradsmith build`: the library in the cache."""
+
     def on_gpu(self) -> Any:
         """A tensor on the current GPU, or None if there is none."""
 

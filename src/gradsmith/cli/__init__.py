@@ -9,7 +9,7 @@ import typer
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.report import terminal
 
-COMMANDS = ("check", "show", "port", "record", "diff", "convert", "doctor")
+COMMANDS = ("check", "show", "port", "record", "diff", "convert", "doctor", "build")
 _BAD_INPUT = 2
 
 

@@ -14,12 +14,13 @@ _KERNELS = ContextVar(
 kernels_enabled = _KERNELS.get
 KERNELS_OFF = "kernels are switched off by `gs.config` or GRADSMITH_KERNELS"
 
-_blocks_without_kernels: list[None] = []
+# One item for each such block that is open, in any thread.
+BLOCKS_WITHOUT_KERNELS: list[None] = []
 
 
 def kernels_enabled_everywhere() -> bool:
     """For a compiler that works on threads of its own, which see no context."""
-    return kernels_enabled() and not _blocks_without_kernels
+    return kernels_enabled() and not BLOCKS_WITHOUT_KERNELS
 
 
 @contextmanager
@@ -29,10 +30,10 @@ def config(*, kernels: bool) -> Iterator[None]:
         raise GradsmithError(f"`gs.config` got `kernels={kernels!r}`.\nPass True or False.")
     token = _KERNELS.set(kernels)
     if not kernels:
-        _blocks_without_kernels.append(None)
+        BLOCKS_WITHOUT_KERNELS.append(None)
     try:
         yield
     finally:
         if not kernels:
-            _blocks_without_kernels.pop()
+            BLOCKS_WITHOUT_KERNELS.pop()
         _KERNELS.reset(token)

@@ -109,10 +109,11 @@ class Definition:
         if by_default and self._by_default is not None:
             program, scalars = self._by_default
             return program, args + scalars
-        key = (len(args), *kwargs, *map(type, kwargs.values()))
+        named = tuple(kwargs.values())
+        key = len(args), tuple(kwargs), type(named[0]) if len(named) == 1 else tuple(map(type, named))
         if (shortcut := self._shortcuts.get(key)) is not None:
             defaults, operands, fixed_of, programs = shortcut
-            given = (*args, *kwargs.values(), *defaults)
+            given = args + named + defaults
             if (known := programs.get(fixed_of(given))) is not None:
                 return known, operands(given)
         inputs, scalars, fixed = self.signature.bind(args, kwargs)
@@ -122,5 +123,5 @@ class Definition:
         elif (form := self.signature.form(len(args), kwargs)) is not None:
             new = _Shortcut(form.defaults, picker(form.operands), picker(form.fixed), {})
             shortcut = keep(self._shortcuts, key, self._shortcuts.get(key, new))
-            keep(shortcut.programs, shortcut.fixed((*args, *kwargs.values())), program)
+            keep(shortcut.programs, shortcut.fixed(args + named), program)
         return program, inputs + scalars

@@ -38,9 +38,11 @@ def entry_of(framework: str) -> Entry:
 
 def receiver(args: Arguments, kwargs: Keywords) -> Receiver:
     """That of the first tensor among the arguments, or NumPy's if there is none."""
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        name = _receiver_name(type(value))
-        if name:
+    for value in args:
+        if name := _receiver_name(type(value)):
+            return _RECEIVERS[name]
+    for value in kwargs.values():
+        if name := _receiver_name(type(value)):
             return _RECEIVERS[name]
     return _RECEIVERS[_receiver_name(np.ndarray)]
 

@@ -8,6 +8,7 @@ import gradsmith as gs
 from gradsmith.frameworks.torch import portable
 from gradsmith.frameworks.torch.fused import launch
 from tests.conformance.backend import Backend, Model, Outcome, Step, assert_same, is_float
+from tests.frameworks.torch.nodes import using_node
 
 
 @contextmanager
@@ -27,6 +28,10 @@ class Torch(Backend):
 
     def __init__(self, path):
         self.name, self.path, self.long_scans = f"torch-{path}", path, path == "kernels"
+
+    def setting(self):
+        """Around each test."""
+        return using_node(False)
 
     def tensor(self, array):
         dtype = getattr(torch, array.dtype.name)

@@ -13,3 +13,20 @@ TORCHS_OWN = (
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.filterwarnings(*TORCHS_OWN))
+
+
+def pytest_generate_tests(metafunc):
+    if "node" in metafunc.fixturenames:
+        ways = ["python", *(["native"] if "native" in metafunc.config.getoption("frameworks") else [])]
+        metafunc.parametrize("node", ways, indirect=True)
+
+
+@pytest.fixture
+def node(request):
+    """Runs a test without the native node, and again with it. Then no call may take Python's Function."""
+    # MXNet's environment loads this file too, and has no torch.
+    from tests.frameworks.torch.nodes import using_node
+
+    with using_node(request.param == "native", counts_python=True) as log:
+        yield log
+    assert not (log.by_python if log.is_native else log.by_node)

@@ -23,6 +23,9 @@ from tests.frameworks.torch.cases import (
     wave,
     weight_gradient,
 )
+from tests.frameworks.torch.nodes import both_ways
+
+pytestmark = both_ways
 
 
 class Operators(TorchDispatchMode):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import gradsmith as gs
 from tests.conformance.test_formats import every_step, probe_steps
 from tests.frameworks.torch.cases import CHANNEL, MASK, NONLINEAR, Together, data, upstream, wave
+from tests.frameworks.torch.nodes import both_ways
 
 
 @pytest.fixture(autouse=True)
@@ -158,6 +159,7 @@ def test_backward_called_from_a_compiled_function(forward):
 
 
 @pytest.mark.parametrize("forward", FORWARDS)
+@both_ways
 def test_compiled_autograd(forward):
     layer = MASK.layer()
     run = FORWARDS[forward](layer)

@@ -12,10 +12,12 @@ import torch
 
 import gradsmith as gs
 from gradsmith.frameworks.torch.eager import calls as eager
+from gradsmith.frameworks.torch.eager import native
 from gradsmith.frameworks.torch.fused import launch, steps, threads
 from gradsmith.kernels import cpu
 from gradsmith.kernels.cpu import kernel, target
 from tests.conformance.backends.torch import only
+from tests.frameworks.torch.nodes import both_ways
 from tests.kernels.cpu.harness import unloadable_kernels
 from tests.processes import run_python
 
@@ -56,6 +58,7 @@ def compiled(monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@both_ways
 def test_usual_layouts_need_no_copy_and_no_separate_sum(dtype, layout, monkeypatch):
     for step in ("expand", "reduce"):
         monkeypatch.setattr(
@@ -72,6 +75,7 @@ def test_usual_layouts_need_no_copy_and_no_separate_sum(dtype, layout, monkeypat
             assert y.stride() == dx.stride() == x.stride()
 
 
+@both_ways
 def test_other_layouts_give_the_same_answer():
     x = integers(6, 8, 10, 12)
     for view in (x[::2], x[..., 1::3], x.transpose(0, 3), x[:, :1].expand(6, 8, 10, 12), x[1:, 1:, 1:, 1:]):
@@ -83,6 +87,7 @@ def test_other_layouts_give_the_same_answer():
                 )
 
 
+@both_ways
 def test_options_and_shapes_compile_nothing(compiled):
     op = fresh_prelu()
     for step, size in enumerate((40, 33, 1000, 100_000)):
@@ -92,6 +97,7 @@ def test_options_and_shapes_compile_nothing(compiled):
         assert len(compiled) == 2
 
 
+@both_ways
 def test_config_switches_kernels_off_inside_its_block(compiled):
     op, x = fresh_prelu(), torch.ones(4)
     with gs.config(kernels=False):
@@ -139,6 +145,7 @@ def test_a_long_op_goes_portable():
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
+@both_ways
 def test_any_number_of_threads_gives_the_same_answer(count):
     before = torch.get_num_threads()
     torch.set_num_threads(count)
@@ -197,6 +204,7 @@ def test_kernels_stay_inside_every_buffer(dtype, at_end, monkeypatch):
     def inside(tensor):
         return fenced(tensor.shape, tensor.stride(), tensor.dtype, at_end).copy_(tensor)
 
+    monkeypatch.setattr(native, "MODULE", None)  # It allocates by itself.
     monkeypatch.setattr(launch, "empty_on_cpu", lambda *layout: fenced(*layout, at_end))
     shapes = [(1, size) for size in (1, 7, 8, 9, 15, 17, 31, 32, 33, 65)] + [(3, 33), (5, 3), (3, 40_001)]
     for shape in shapes:
@@ -208,6 +216,7 @@ def test_kernels_stay_inside_every_buffer(dtype, at_end, monkeypatch):
         assert torch.equal(dx, torch.where(x.abs() <= 1, x, 0))
 
 
+@both_ways
 def test_a_freed_storage_is_refused():
     x = torch.ones(100, requires_grad=True) * 2
     y = gs.ops.rbf(x)
@@ -218,6 +227,7 @@ def test_a_freed_storage_is_refused():
 
 
 @pytest.mark.parametrize("op", [gs.ops.sign_ste, gs.ops.rbf])
+@both_ways
 def test_a_hook_that_shortens_a_saved_tensor_is_refused(op):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor[:2].clone(), lambda tensor: tensor):
         y = op(torch.ones(100, requires_grad=True))
@@ -225,6 +235,7 @@ def test_a_hook_that_shortens_a_saved_tensor_is_refused(op):
         y.sum().backward()
 
 
+@both_ways
 def test_a_kernel_that_cannot_load_affects_only_its_own_graph():
     x, square = torch.ones(3, requires_grad=True), gs.op(lambda x: x * x)
     y = square(x)
@@ -237,6 +248,7 @@ def test_a_kernel_that_cannot_load_affects_only_its_own_graph():
         gs.op(lambda x: x * 3)(x).sum().backward()
 
 
+@both_ways
 def test_a_negated_view_is_read_as_negated():
     assert gs.ops.sign_ste(torch.tensor([1j, -1j]).conj().imag).tolist() == [-1, 1]
 
@@ -266,6 +278,7 @@ def test_composite_functions_are_within_a_few_ulp(name, dtype, limit):
     assert max(errors) <= limit
 
 
+@both_ways
 def test_a_call_like_a_recent_one_is_still_guarded():
     """Each of these has the size of the one before it, and differs in one other way."""
     base = torch.linspace(-2, 2, 36).view(6, 6)
@@ -289,6 +302,7 @@ def test_a_call_like_a_recent_one_is_still_guarded():
     assert torch.equal(op(base, base), torch.where(base > 0, base, base * base))
 
 
+@both_ways
 def test_a_backward_like_a_recent_one_is_still_guarded():
     x = torch.linspace(-2, 2, 36).view(6, 6).requires_grad_()
     y, base = gs.ops.sign_ste(x), integers(6, 6)
@@ -296,6 +310,7 @@ def test_a_backward_like_a_recent_one_is_still_guarded():
         assert torch.equal(torch.autograd.grad(y, x, dy, retain_graph=True)[0], dy * (x.abs() <= 1))
 
 
+@both_ways
 def test_a_straight_through_gradient_is_not_copied_unless_the_caller_gets_it():
     x, dy = torch.ones(4, requires_grad=True), torch.ones(4)
     assert torch.autograd.grad(gs.ops.round_ste(x), x, dy)[0].data_ptr() == dy.data_ptr()
@@ -305,6 +320,7 @@ def test_a_straight_through_gradient_is_not_copied_unless_the_caller_gets_it():
     assert (x.grad.tolist(), dy.tolist()) == ([2] * 4, [1] * 4)
 
 
+@both_ways
 def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
     op = fresh_prelu()
     for size in range(2, 600):
@@ -316,6 +332,7 @@ def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("name", ["x", "weight"])
+@both_ways
 def test_a_nested_tensor_is_refused_after_a_dense_one_of_its_size(name):
     dense = {"x": torch.ones(2, 3), "weight": torch.ones(2, 3)}
     gs.ops.prelu(**dense)

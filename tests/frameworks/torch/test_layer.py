@@ -11,6 +11,9 @@ from torch.testing import assert_close
 
 import gradsmith as gs
 from tests.frameworks.torch.cases import CHANNEL, SMOOTH, WEIGHT, Together, data, each, upstream
+from tests.frameworks.torch.nodes import both_ways
+
+pytestmark = both_ways
 
 
 @gs.op

@@ -15,6 +15,7 @@ import gradsmith as gs
 from gradsmith.frameworks.torch import private
 from gradsmith.kernels.cpu import target
 from tests.frameworks.torch.cases import Together, data
+from tests.frameworks.torch.nodes import both_ways
 
 APIS = re.findall(r'_find\(\s*"([\w.]+)"', Path(private.__file__).read_text())
 GONE = object()
@@ -60,6 +61,7 @@ def test_this_torch_has_them_all():
 
 
 @pytest.mark.parametrize(("api", "replacement"), CHANGES)
+@both_ways
 def test_missing_or_changed(api, replacement, reload_with, monkeypatch):
     reload_with(api, replacement)
     monkeypatch.setattr(target, "load", None)

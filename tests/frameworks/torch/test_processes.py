@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import gradsmith as gs
 from tests.frameworks.torch.cases import CASES, CHANNEL, Together, data, round_ste
+from tests.frameworks.torch.nodes import both_ways
 from tests.processes import ROOT, run_python
 
 FIXTURES = ROOT / "tests" / "fixtures" / "torch"
@@ -76,6 +77,7 @@ def test_a_whole_model_loads_in_another_process(fresh_process):
     assert "loaded [1.0, 1.0]" in fresh_process
 
 
+@both_ways
 def test_threads_share_an_op_from_its_first_call():
     new = gs.op(lambda x, weight: gs.ops.prelu(x, weight))
     threads = 4

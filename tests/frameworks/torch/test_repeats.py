@@ -8,6 +8,7 @@ import gradsmith as gs
 from gradsmith.frameworks.torch import backend
 from gradsmith.frameworks.torch.eager import calls, route
 from gradsmith.language.signature import Signature
+from tests.frameworks.torch.nodes import both_ways
 
 
 @gs.op
@@ -47,6 +48,7 @@ def forbid_the_long_way(patch):
         centred,
     ],
 )
+@both_ways
 def test_a_repeated_call_takes_the_short_way_in_either_of_two_layouts(function, monkeypatch):
     def steps():
         ys = [function(x) for x in layouts]
@@ -59,6 +61,7 @@ def test_a_repeated_call_takes_the_short_way_in_either_of_two_layouts(function, 
     torch.testing.assert_close(steps(), first, rtol=0, atol=0)
 
 
+@both_ways
 def test_calls_that_are_written_alike_keep_their_own_values():
     x, shift = torch.tensor(2.0), np.array(1.0)
     for _ in range(2):
@@ -79,6 +82,7 @@ def test_calls_that_are_written_alike_keep_their_own_values():
             affine(x, shift=torch.ones(2))
 
 
+@both_ways
 def test_a_scan_and_its_step_do_not_share_routes():
     x = torch.ones(3, 2)
     for _ in range(2):
@@ -88,9 +92,11 @@ def test_a_scan_and_its_step_do_not_share_routes():
         assert running_sum(x, return_state=True)[1].tolist() == [3, 3]
 
 
-def test_a_number_that_is_lost_warns_after_one_that_is_not():
+def test_a_number_that_is_lost_warns_after_one_that_is_not(node):
     scaled, x = gs.op(lambda x, scale: x * scale), torch.ones(2, dtype=torch.float16)
     for scale in (0.5, 0.0):
         scaled(x, scale)
     with pytest.warns(UserWarning, match="rounds to 0 in float16"):
         scaled(x, 1e-9)
+    # It is Python that warns.
+    node.by_python -= 1

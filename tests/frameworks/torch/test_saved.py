@@ -8,6 +8,9 @@ import torch
 
 import gradsmith as gs
 from tests.conformance.backends.torch import only
+from tests.frameworks.torch.nodes import both_ways
+
+pytestmark = both_ways
 
 N = 4096
 

@@ -9,6 +9,9 @@ import torch
 import gradsmith as gs
 from gradsmith.frameworks.torch.fused import threads
 from tests.conformance.backends.torch import only
+from tests.frameworks.torch.nodes import both_ways
+
+pytestmark = both_ways
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from gradsmith.kernels.layout import Kind
 
 _METH_FASTCALL = 0x80
 # Below this size, getting the interpreter lock back could take longer than the kernel.
-_SIZE_THAT_RELEASES_THE_LOCK = 8192
+SIZE_THAT_RELEASES_THE_LOCK = 8192
 
 
 class _MethodDef(ctypes.Structure):
@@ -47,7 +47,7 @@ def add_entry(run: Code, kinds: Sequence[Kind]) -> None:
         code.finish(code.call(python_api("PyLong_FromLongLong"), I64, status))
 
     with code.builder.if_then(
-        code.test(code.word(geometry, Header.ELEMENTS), "<", _SIZE_THAT_RELEASES_THE_LOCK)
+        code.test(code.word(geometry, Header.ELEMENTS), "<", SIZE_THAT_RELEASES_THE_LOCK)
     ):
         finish(code.invoke(run, geometry, threads, operands))
     state = code.call(python_api("PyEval_SaveThread"), I64)

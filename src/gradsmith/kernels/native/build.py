@@ -32,15 +32,33 @@ def library(source: Path, arguments: Sequence[str], built_for: str) -> Iterator[
 
     The library has been loaded once already, to prove that it can be.
     """
-    key = _digest(repr((source.read_bytes(), arguments, built_for)).encode())
     with contextlib.ExitStack() as stack:
         found = None
         # A cache that is read-only, another user's or mounted `noexec` costs a build in each process.
         with contextlib.suppress(OSError, RuntimeError, _Unloadable):
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradsmith"
-            folder = _private(_private(cache) / key)
-            found = _usable(folder) or _build_under_lock(source, arguments, folder)
+            found = into_cache(source, arguments, built_for)
         yield found or _build(source, arguments, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+
+
+def into_cache(source: Path, arguments: Sequence[str], built_for: str) -> Path:
+    """As `library`, but it raises if the cache cannot be used."""
+    folder = _folder(source, arguments, built_for)
+    _private(folder.parent)
+    return _usable(_private(folder)) or _build_under_lock(source, arguments, folder)
+
+
+def cached(source: Path, arguments: Sequence[str], built_for: str) -> Path | None:
+    """The library if the cache has it. This never compiles, and never waits for a process that does."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if (folder := _folder(source, arguments, built_for)).is_dir():
+            _private(folder.parent)
+            return _usable(_private(folder))
+    return None
+
+
+def _folder(source: Path, arguments: Sequence[str], built_for: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gradsmith"
+    return cache / _digest(repr((source.read_bytes(), arguments, built_for)).encode())
 
 
 def _digest(content: bytes) -> str:

@@ -44,7 +44,7 @@ class Diagnosis(Report):
 def diagnose() -> Diagnosis:
     # A process each, since a broken framework may crash or hang on import.
     with ThreadPoolExecutor(2) as pool:
-        found = pool.map(_framework, dict.fromkeys(FRAMEWORKS.values()))
+        found = pool.map(examined, dict.fromkeys(FRAMEWORKS.values()))
         return Diagnosis([_kernels(), *(row for rows in found for row in rows)])
 
 
@@ -64,7 +64,8 @@ def _kernels() -> Row:
     return Row("CPU kernels", _version("llvmlite"), "", f"llvmlite, compiling for {host().cpu}")
 
 
-def _framework(name: str) -> list[Row]:
+def examined(name: str) -> list[Row]:
+    """The rows of one framework's self-test."""
     if importlib.util.find_spec(name) is None:
         return [Row(name, "", "", f"not installed; it is the extra `{name}`{where_offered(name)}")]
     code = "import sys, gradsmith.tools.doctor.self_test as one; one.main(sys.argv[1])"

@@ -51,6 +51,7 @@ def main(name: str) -> None:
     if name in MACHINE.frameworks():
         machine = MACHINE.of(name)
         _tell(Row("thread pool", "", "", machine.thread_pool()))
+        _tell(Row("native part", "", "", machine.native_part()))
         if (like := machine.on_gpu()) is None:
             triton = gpu.unavailable() or "Triton is installed"
             _tell(Row("GPU", "", "", f"{name} finds no CUDA device; {triton}"))

@@ -1,6 +1,7 @@
 """The eager path, for plain tensors in plain eager mode. It follows the plan, on kernels where it can.
 
 At small sizes this Python is the whole cost of an op, so a call like a recent one runs as little as it can.
+Where the native node has been built, it takes the place of the guards and Functions here for CPU tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from gradsmith.compiler.memo import keep
 from gradsmith.compiler.program import Program
 from gradsmith.frameworks.torch import private, tensors
+from gradsmith.frameworks.torch.eager import native, node
 from gradsmith.frameworks.torch.eager.route import RECENT_LAYOUTS, BoundRoute
 from gradsmith.frameworks.torch.fused.guards import PLAIN, guarded, layout_key
 from gradsmith.frameworks.torch.fused.steps import DEVICES
@@ -32,6 +34,7 @@ class _Routes:
     """The routes that one op has taken."""
 
     recent: dict[object, tuple[Attempt, ...]] = field(default_factory=dict)  # by hint, the newest first
+    of_node: dict[bytes, object] = field(default_factory=dict)  # by the native node's own key
     of_calls: dict[object, BoundRoute] = field(default_factory=dict)  # by grad mode and layout
     of_vjps: dict[object, BoundRoute] = field(default_factory=dict)  # by layout
 
@@ -59,6 +62,14 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
     Only values that have been `checked` get a new route.
     """
     routes = program.memos.get(_Routes) or _routes(program)
+    if native.MODULE and kernels_enabled() is True and not private.MISSING:
+        while type(result := native.MODULE.forward(routes.of_node, values)) is bytes:
+            if (route := _route(routes, _with_floats(values), checked)) is None:
+                return None
+            text = node.described(route)
+            keep(routes.of_node, result, text and native.MODULE.entry(text))
+        if result is not None:
+            return result
     if not private.seems_plain_mode():
         return None
     # Enough to tell most calls of one model apart. A guard then proves the guess.
@@ -67,7 +78,7 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
         if (result := attempt(values)) is not None:
             return result
     if int in map(type, values):
-        return call(program, tuple([as_float(one) if type(one) is int else one for one in values]), checked)
+        return call(program, _with_floats(values), checked)
     if not private.is_plain_mode() or (route := _route(routes, values, checked)) is None:
         return None
     run = _runner(route)
@@ -77,6 +88,10 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
         attempts = guarded(run, values, route.number_inputs, route.lost), *routes.recent.get(hint, ())
         keep(routes.recent, hint, attempts[:RECENT_LAYOUTS])
     return run(*values)
+
+
+def _with_floats(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([as_float(value) if type(value) is int else value for value in values])
 
 
 def _runner(route: BoundRoute) -> Callable[..., Any]:

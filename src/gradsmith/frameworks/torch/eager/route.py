@@ -10,14 +10,15 @@ from gradsmith.compiler.graph import Node
 from gradsmith.compiler.memo import keep, picker
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch import autograd, private, tensors
+from gradsmith.frameworks.torch.eager import native
 from gradsmith.frameworks.torch.fused import bits, gpu
 from gradsmith.frameworks.torch.fused.guards import layout_key
 from gradsmith.frameworks.torch.fused.steps import Steps
 from gradsmith.language.config import kernels_enabled
-from gradsmith.runtime import operands, running, schedule
+from gradsmith.runtime import operands, running
 from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.route import Pass, Route, Spec
-from gradsmith.runtime.schedule import Runner
+from gradsmith.runtime.schedule import Runner, Schedule, of_backward, of_pass
 
 # So many layouts of one size keep a guard each. Any more take turns.
 RECENT_LAYOUTS = 4
@@ -28,9 +29,9 @@ class BoundRoute:
 
     def __init__(self, call: Call, wanted: Sequence[int], *, with_bits: bool = True):
         self._task = task = call.task
-        self._steps = Steps(call.place, kernels_enabled())
+        self.steps = Steps(call.place, kernels_enabled())
         specs = [
-            *map(self._steps.spec_of, call.values),
+            *map(self.steps.spec_of, call.values),
             *(Spec(shape, task.compute) for shape in call.noise_shapes),
         ]
         work = Pass.over(task.graph, task.compute, specs, task.result)
@@ -48,30 +49,38 @@ class BoundRoute:
         self.to_save = picker([*saved, *range(first_bit, first_bit + len(plan.bits))])
         self.numbers = picker(numbers)
         self._kept = [*(inputs[i] for i in saved), *plan.bits, *(inputs[i] for i in numbers)]
-        self._backwards = {frozenset[int](): BoundBackward(task, route, self._steps, self._kept)}
+        self._backwards = {frozenset[int](): BoundBackward(task, route, self.steps, self._kept)}
         self.backward_for = self._backwards[frozenset()].backward_for
 
     def path(self) -> str:
         """For `explain`."""
-        if (reason := self._steps.why_no_kernel(self.route.forward)) is not None:
+        if (reason := self.steps.why_no_kernel(self.route.forward)) is not None:
             return f"portable, because {reason}"
-        path = gpu.PATH if gpu.serves(self._steps.device) else _cpu_path()
-        reason = next(filter(None, map(self._steps.why_no_kernel, self.route.stages.values())), None)
+        path = gpu.PATH if gpu.serves(self.steps.device) else _cpu_path()
+        reason = next(filter(None, map(self.steps.why_no_kernel, self.route.stages.values())), None)
         return path if reason is None else f"{path}. Backward is portable, because {reason}"
 
     def gradients(
         self, dys: Sequence[Tensor | None], saved: Sequence[Tensor], numbers: Sequence[float]
     ) -> Sequence[Any]:
         """For any number of results, of which some may have no `dy`."""
+        given = (*(dy for dy in dys if dy is not None), *saved)
+        return self.backward(dys).backward_for(given, tuple(numbers))((*given, *numbers))
+
+    def backward(self, dys: Sequence[Tensor | None]) -> "BoundBackward":
+        """For the results that have a `dy`."""
         if (unused := operands.unused(dys)) not in self._backwards:
             self._backwards[unused] = BoundBackward(
-                self._task, self.route.without(unused), self._steps, self._kept
+                self._task, self.route.without(unused), self.steps, self._kept
             )
-        given = (*(dy for dy in dys if dy is not None), *saved)
-        return self._backwards[unused].backward_for(given, tuple(numbers))((*given, *numbers))
+        return self._backwards[unused]
+
+    def schedule(self) -> Schedule:
+        """Forward's."""
+        return of_pass(self.route.forward, self.steps.abilities)
 
     def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        self.forward = _bound(schedule.of_pass(self.route.forward, self._steps.abilities), self._steps)
+        self.forward = _bound(self.schedule(), self.steps)
         return self.forward(values)
 
 
@@ -130,34 +139,45 @@ class BoundBackward:
         )
 
     def _new_backward(self, values: Sequence[Any]) -> Runner:
-        self._check_shapes(values)
-        if any(tensors.has_device(value) and value.device != self._steps.device for value in values):
+        if (planned := self.schedule(values)) is not None:
+            return _bound(planned._replace(results=(None, *planned.results)), self._steps)
+        if not any(odd := self._odd_bits(values)):
             return self._portable
-        pairs = list(zip(self._leaves, values, strict=True))
-        given = {
-            node: self.route.given[node] if node.is_condition else self._steps.spec_of(v) for node, v in pairs
-        }
-        steps = self._passed_on(given) or schedule.of_backward(self.route, given, self._steps.abilities)
-        run = _bound(steps._replace(results=(None, *steps.results)), self._steps)
-        odd = [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
-        if not any(odd):
-            return run
-        # A saved-tensor hook has converted some bits, or spaced them out.
-        return lambda values: run(
-            [v.to(torch.uint8).contiguous() if is_odd else v for v, is_odd in zip(values, odd, strict=True)]
-        )
 
-    def _passed_on(self, given: dict[Node, Spec]) -> schedule.Schedule | None:
+        def mended(values: Sequence[Any]) -> list[Any]:
+            return [v.to(torch.uint8).contiguous() if bad else v for v, bad in zip(values, odd, strict=True)]
+
+        run = self._new_backward(mended(values))
+        return lambda values: run(mended(values))
+
+    def schedule(self, values: Sequence[Any]) -> Schedule | None:
+        """For values that are laid out like these, or None if no kernel can read them as they are."""
+        self._check_shapes(values)
+        is_elsewhere = any(tensors.has_device(one) and one.device != self._steps.device for one in values)
+        if is_elsewhere or any(self._odd_bits(values)):
+            return None
+        given = {
+            node: self.route.given[node] if node.is_condition else self._steps.spec_of(value)
+            for node, value in zip(self._leaves, values, strict=True)
+        }
+        return self._passed_on(given) or of_backward(self.route, given, self._steps.abilities)
+
+    def _odd_bits(self, values: Sequence[Any]) -> list[bool]:
+        """For each value, whether it holds bits that a saved-tensor hook has converted or spaced out."""
+        pairs = zip(self._leaves, values, strict=True)
+        return [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
+
+    def _passed_on(self, given: dict[Node, Spec]) -> Schedule | None:
         """No steps, if the one gradient is `dy` itself. torch's own addition makes no copy either."""
         backward, passes = self.route.plan.backward, list(self.route.stages.values())
         if len(passes) != 1 or len(backward.dys) != 1 or passes[0].graph.outputs != backward.dys[:1]:
             return None
         results = tuple(None if node is None else 0 for node in backward.gradients)
         fits = passes[0].outputs[0][:2] == given[backward.dys[0]][:2]
-        return schedule.Schedule((), tuple(given.values()), results) if fits else None
+        return Schedule((), tuple(given.values()), results) if fits else None
 
 
-def _bound(planned: schedule.Schedule, steps: Steps) -> Runner:
+def _bound(planned: Schedule, steps: Steps) -> Runner:
     runners = running.runners(planned, steps)
     if len(runners) == 1 and (launch := getattr(runners[0], "launch", None)):
         (only,) = planned.steps
@@ -170,4 +190,5 @@ def _cpu_path() -> str:
     from gradsmith.frameworks.torch.fused import threads
 
     pool = "on torch's thread pool" if threads.pool() else "run serially as torch's thread pool was not found"
-    return f"fused CPU kernels, because the inputs are plain CPU tensors in eager mode; {pool}"
+    reason = "the inputs are plain CPU tensors in eager mode"
+    return f"fused CPU kernels, because {reason}; {pool}; with {native.status()}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gradsmith.compiler.source import load_module
 from gradsmith.frameworks.torch.fused import buffers, threads
 from gradsmith.frameworks.torch.private import empty_on_cpu
+from gradsmith.kernels.cpu.binding import SIZE_THAT_RELEASES_THE_LOCK
 from gradsmith.kernels.cpu.geometry import Geometry
 from gradsmith.kernels.cpu.kernel import Kernel, prepare
 from gradsmith.runtime.route import Pass
@@ -28,6 +29,7 @@ class Launch:
 
     def __init__(self, work: Pass, kernel: Kernel, geometry: Geometry):
         self.kernel, self.geometry = kernel, geometry
+        self.releases_gil = work.frame.size >= SIZE_THAT_RELEASES_THE_LOCK
         self.allocations, self.extents = buffers.allocations(work), buffers.extents(work)
 
     def runner(self, inputs: tuple[int, ...], values: int, results: tuple[int | None, ...]) -> Runner:

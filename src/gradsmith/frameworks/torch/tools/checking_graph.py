@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from gradsmith.adapters.checking import Function, Seen
 from gradsmith.adapters.undo import Undo
+from gradsmith.frameworks.torch.eager.calls import Gradsmith
 from gradsmith.frameworks.torch.tools import models
 
 # How far into containers, objects and closures a cycle is looked for.
@@ -48,7 +49,10 @@ def refuses_backward(tensor: Tensor) -> bool:
 
 def audit(results: Sequence[Tensor], seen: Seen, undo: Undo) -> None:
     """A node is its Function's `ctx`. An attribute `apply` on it is what the engine then calls."""
-    for node in filter(is_custom, nodes_of(results)):
+    nodes = nodes_of(results)
+    # The native node follows a rule too, though it is no Function.
+    seen.rules += [Gradsmith.backward for one in nodes if not is_custom(one) and "Gradsmith" in one.name()]
+    for node in filter(is_custom, nodes):
         function = node._forward_cls
         seen.rules.append(rule_of(function))
         if not function.__module__.startswith(("gradsmith.", "torch.")):
