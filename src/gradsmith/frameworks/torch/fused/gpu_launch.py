@@ -21,14 +21,19 @@ if TYPE_CHECKING:
 
 def step(loop: Loop, start: "Start", grid: AnyGrid, device: torch.device) -> Runner:
     queued, extents = Queued(start, grid, buffers.allocations(loop.work), device), buffers.extents(loop.work)
+    checks = [(position, *extent) for position, extent in extents.items()]
+    numbers = [position for position in range(len(loop.inputs)) if position not in extents]
 
     def run(values: Sequence[Any]) -> list[Tensor]:
-        for position, extent in extents.items():
-            extent.check(values[position])
-        # A 0-d tensor on the CPU travels as a number.
-        return queued(
-            [v if i in extents or type(v) is float else float(v.item()) for i, v in enumerate(values)]
-        )
+        for position, item_size, items, _ in checks:
+            tensor = values[position]
+            if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + items) * item_size:
+                extents[position].check(tensor)
+        for position in numbers:
+            if type(values[position]) is not float:
+                # A 0-d tensor on the CPU travels as a number.
+                values = [*values[:position], float(values[position].item()), *values[position + 1 :]]
+        return queued(values)
 
     return run
 
@@ -39,7 +44,7 @@ class Queued:
     def __init__(
         self, start: "Start", grid: AnyGrid, allocations: Sequence[Allocation], device: torch.device
     ):
-        self._integers, self._device = grid.integers, device
+        self._integers, self._device, self._index = grid.integers, device, device.index
         with current(device):
             self._start = start(grid.programs)
         self._vectors = [
@@ -64,8 +69,12 @@ class Queued:
             if arguments[position].data_ptr() % ALIGNMENT:
                 arguments[position] = arguments[position].as_strided((length,), (1,)).clone()
         outputs = [allocation.on(device) for allocation in self._allocations]
-        with current(device):
+        # Switching devices costs microseconds, even to the one that is current.
+        if self._index is None or torch.cuda.current_device() == self._index:
             self._start(*self._read(arguments), *outputs, *self._integers)
+        else:
+            with current(device):
+                self._start(*self._read(arguments), *outputs, *self._integers)
         for position, combine, (shape, strides, dtype) in self._totals:
             total = portable.rounded(combine(outputs[position], (0, 2)), dtype)
             outputs[position] = total.as_strided(shape, strides)
