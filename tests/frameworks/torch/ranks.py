@@ -101,8 +101,20 @@ def coupled_ops_are_data_parallel(mesh):
     assert_close(layer.w.grad * 2, expected)
 
 
+def coupled_ops_give_the_unsharded_answer(mesh):
+    """Each axis in turn is split, some unevenly and through the middle of a group."""
+    whole, weight = subjects.inputs(4, 3, 5)
+    for subject in subjects.SUBJECTS:
+        expected = subjects.step(subject.theirs, whole, weight)
+        for axis in range(3):
+            x = distribute_tensor(whole.detach(), mesh, [Shard(axis)]).requires_grad_()
+            w = distribute_tensor(weight.detach(), mesh, [Replicate()]).requires_grad_()
+            assert_close([one.full_tensor() for one in subjects.step(subject.ours, x, w)], expected)
+
+
 CHECKS = (
     coupled_ops_are_data_parallel,
+    coupled_ops_give_the_unsharded_answer,
     the_example,
     data_parallel,
     sharded_inputs_stay_sharded,

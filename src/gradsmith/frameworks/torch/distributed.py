@@ -31,6 +31,16 @@ def spread(result: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     return result
 
 
+def replicated(result: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """A plain result as a DTensor, if any input is one. torch mixes the two only if the plain one is 0-d."""
+    like: Any = next(filter(_is_distributed, inputs), None)
+    if like is None or _is_distributed(result):
+        return result
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(result, like.device_mesh)
+
+
 def placed_like(tensor: Any, whole: Tensor) -> Tensor:
     """`whole`, which every rank has, ready to be copied into `tensor`."""
     if not _is_distributed(tensor) or not whole.dim():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradsmith.compiler.graph import Graph, Scan
-from gradsmith.frameworks.torch import portable
+from gradsmith.frameworks.torch import distributed, portable
 from gradsmith.frameworks.torch.fused import bits, buffers, gpu
 from gradsmith.frameworks.torch.fused.buffers import Allocation, Extent
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, has_device
@@ -31,7 +31,8 @@ def looped(scan: Any, values: Sequence[Any], compute: torch.dtype, device: torch
     step = one_step(shape, scan.axis)
 
     def evaluate(graph: Graph, given: Sequence[Any]) -> list[Tensor]:
-        return [result.expand(step) for result in portable.evaluate(graph, given, compute, device)]
+        results = portable.evaluate(graph, given, compute, device)
+        return [distributed.replicated(result, values).expand(step) for result in results]
 
     def joined(steps: list[Tensor]) -> Tensor:
         return torch.cat(steps, scan.axis) if steps else torch.empty(shape, dtype=compute, device=device)
