@@ -34,6 +34,7 @@ class Backend:
     # `run` also takes a plain function that calls ops.
     functions = True
     scans = reductions = True
+    forward_mode = False
     # A scan's loop is compiled, so that very many steps take no time.
     long_scans = False
     # Its graphs know each size, and so which axes are broadcast.
@@ -84,6 +85,10 @@ class Backend:
 
         The first backward gives the others a gradient too.
         """
+        raise NotImplementedError
+
+    def tangent(self, op, inputs, directions):
+        """The result's tangent, through the framework's forward mode."""
         raise NotImplementedError
 
     def layer(self, op, **arguments):

@@ -208,6 +208,29 @@ def test_random_true_gradients_agree_with_finite_differences(backend):
     assert np.mean(shares) > 0.6
 
 
+@pytest.mark.needs("second_order", "functions")
+def test_random_second_derivatives_ignore_an_unused_infinite_gradient(backend):
+    for index in range(max(1, backend.random_ops // 8)):
+        random = np.random.default_rng([5, index])
+        steps = reference.random_steps(random, ["add", "mul", "sin", "cos", "tanh", "atan", "sigmoid"])
+        inner, x = reference.as_op(steps), random.uniform(-1, 1, 16).astype(np.float32)
+        op = scaled_by_root(inner)
+        w = np.resize(np.float32([0, 4]), 16)
+
+        def value(by, steps=steps, x=x):
+            moved = x.astype(np.float64) + by
+            return reference.forward(steps, [moved, moved / 2, 0.75, 1.0, *CONSTANTS], np.float64)[-1] * moved
+
+        expected = (value(1e-4) - 2 * value(0) + value(-1e-4)) / 1e-8 * np.sqrt(w)
+        np.testing.assert_allclose(
+            backend.second_derivative(op, x, w), expected, 1e-3, 1e-3, err_msg=f"{steps}"
+        )
+
+
+def scaled_by_root(inner):
+    return gs.op(lambda x, w: inner(x, x / 2, 0.75) * x * gs.sqrt(w))
+
+
 def nested_random_ops(random):
     """An op that chains random ops, whose rule walks back through them by hand, and its power of x."""
     scale = gs.op(lambda x: x * (1 + gs.floor(4 * gs.uniform())))

@@ -73,6 +73,58 @@ def test_a_random_chain(backend, seed):
         assert abs(actual - terms.sum()) <= 1e-6 * np.abs(terms).sum() + 1e-7
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.needs("forward_mode")
+@pytest.mark.parametrize("seed", range(len(SHAPES)))
+def test_a_random_chain_in_forward_mode(backend, seed):
+    chain, op, (x, w, along_x) = chain_and_arrays(seed, with_odd_groups=True)
+    along_w = np.cos(7 * w)
+    assert_close(
+        backend.tangent(op, (x, w), (along_x, along_w)),
+        by_differences(chain, x, w, along_x, along_w),
+        1e-5,
+        1e-6,
+    )
+
+
+@gs.op
+def weighted(x):
+    return x
+
+
+@weighted.grad
+def _(dy, x):
+    return gs.sum(dy) * x
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.needs("forward_mode")
+def test_forward_mode_transposes_a_rule_that_is_not_symmetric(backend):
+    x, along = np.array([1.0, 2, 4]), np.array([1.0, 10, 100])
+    assert_equal(backend.tangent(weighted, (x,), (along,)), [421] * 3)
+
+
+@gs.op
+def statistics(x):
+    return gs.sum(x) + gs.sum(x, None) + gs.mean(x, 0)
+
+
+@gs.op
+def recomputed(x):
+    return statistics(x)
+
+
+@recomputed.grad
+def _(dy, x):
+    return gs.where(gs.exp(gs.sin(dy)) > 0, statistics(x), 0)
+
+
+@pytest.mark.needs("reductions", "rounds_each_step", "float64")
+def test_backward_sees_the_statistics_of_forward_to_the_bit(backend):
+    value, (dx,) = backend.run(recomputed, np.random.default_rng(0).normal(size=(70, 1001)))
+    assert_equal(dx, value)
+
+
 @gs.op
 def reduced(x, *, kind, axis=-1, group=None):
     return getattr(gs, kind)(x, axis, group=group)

@@ -18,7 +18,7 @@ class Jax(Backend):
 
     name = "jax"
     layers = False
-    long_scans = True
+    long_scans = forward_mode = True
     rounds_each_step = False
     flushes_denormals = True
     random_ops = 16
@@ -56,6 +56,10 @@ class Jax(Backend):
     def second_derivative(self, op, x, *others):
         first = jax.grad(lambda inputs: op(*inputs).sum())
         return self.array(jax.jit(jax.grad(lambda inputs: first(inputs)[0].sum()))((x, *others))[0])
+
+    def tangent(self, op, inputs, directions):
+        with precision_for(*inputs):
+            return self.array(jax.jit(lambda *both: jax.jvp(op, *both)[1])(inputs, directions))
 
 
 BACKENDS = [Jax()]

@@ -92,6 +92,7 @@ class Transformed(Torch):
 
     sizes = Backend.sizes
     layers = eager = False
+    forward_mode = True
 
     def __init__(self):
         self.name, self.path = "torch-func", "portable"
@@ -113,6 +114,11 @@ class Transformed(Torch):
         first = torch.func.grad(lambda inputs: op(*inputs).sum())
         second = torch.func.grad(lambda inputs: first(inputs)[0].sum())
         return self.array(second([*map(self.tensor, (x, *others))])[0])
+
+    def tangent(self, op, inputs, directions):
+        return self.array(
+            torch.func.jvp(op, *(tuple(map(torch.tensor, some)) for some in (inputs, directions)))[1]
+        )
 
 
 class Compiled(Torch):
