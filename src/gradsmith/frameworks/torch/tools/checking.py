@@ -24,7 +24,8 @@ from gradsmith.frameworks.torch.tools import checking_graph, models
 
 private_tools.for_check()
 _BUILT_IN = frozenset(vars(nn.Module()))
-_APPLY = vars(Function)["apply"].__func__.__code__
+# None in torch 2.16, whose `apply` is in C and has no frame.
+_APPLY = getattr(Function.apply, "__code__", None)
 _LEGACY = (
     "Make `forward` and `backward` static methods that take `ctx` first, move the arguments of `__init__` to "
     "`forward` with a None for each in backward's result, and call `{name}.apply(...)`."
@@ -144,6 +145,14 @@ class Checker(models.Interceptor, adapters.Checker):
         if code in (_APPLY, CustomOpDef.__call__.__code__):
             op, *args = checking.arguments_of(frame)
             return _rule_call(op, tuple(args), frame.f_locals["kwargs"]) if self.has_rule(op) else None
+        if _APPLY is None and code.co_name == "forward" and not torch.is_grad_enabled():
+            given, function = checking.arguments_of(frame), checking.subclass_with(code, Function, "forward")
+            if function is not None:
+                # `ctx` knows the class that was applied, which may only have inherited this method.
+                function = getattr(given[0], "_forward_cls", function) if _takes_ctx(function) else function
+                return (
+                    _rule_call(function, given[_takes_ctx(function) :]) if self.has_rule(function) else None
+                )
         # `apply` switches grad mode off, so this is a direct call.
         if code.co_name == "forward" and torch.is_grad_enabled():
             given = checking.arguments_of(frame)
