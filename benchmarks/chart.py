@@ -1,10 +1,16 @@
-"""Draws docs/images/speed.png from the file that `python -m benchmarks.ops --json FILE` wrote."""
+"""Draws the charts of the docs.
+
+With the file that `python -m benchmarks.ops --json FILE` wrote, that is docs/images/speed.png. With no file,
+it is docs/images/features.png, from the latest runs of the benchmarks of scans, quantisers and `gs.fuse`.
+"""
 
 import json
 import sys
 from pathlib import Path
 
 from matplotlib.figure import Figure
+
+from benchmarks import timing
 
 CONTENDERS = {
     "ordinary": ("hand-written Function", "#b9bec6"),
@@ -30,6 +36,21 @@ def chart(results):
     return figure
 
 
+def features(ratios):
+    figure = Figure(figsize=(9, 0.7 + 0.26 * len(ratios)), layout="constrained")
+    axes = figure.subplots()
+    widths = [ratio - 1 for ratio in ratios.values()]
+    bars = axes.barh(list(ratios), widths, left=1, color=CONTENDERS["gradsmith"][1])
+    axes.bar_label(bars, [f" {ratio:.1f}x" for ratio in ratios.values()], size=8)
+    axes.set(xscale="log", xlabel="times as fast, forward plus backward on the CPU")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 if __name__ == "__main__":
-    path = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
-    chart(json.loads(Path(sys.argv[1]).read_text())["1M"]).savefig(path, dpi=110)
+    images = Path(__file__).parent.parent / "docs" / "images"
+    if sys.argv[1:]:
+        chart(json.loads(Path(sys.argv[1]).read_text())["1M"]).savefig(images / "speed.png", dpi=110)
+    else:
+        features(json.loads(timing.HEADLINES.read_text())).savefig(images / "features.png", dpi=110)

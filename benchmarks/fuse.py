@@ -102,6 +102,7 @@ def compare(title, net, x, loss_of, others=None):
     timing.assert_agree(losses)
     assert_fused(steps["gs.fuse"])
     timings = timing.measure(steps, rounds=15, timer=seconds)
+    timing.headline(f"gs.fuse on {title}", timings["as published"], timings["gs.fuse"])
     rows = [
         [name, one, f"{timings['as published'].median / one.median:.2f}"] for name, one in timings.items()
     ]

@@ -114,6 +114,8 @@ def main():
                 contenders(name, SHAPES[size], arguments.peers), 7 if size == "16M" else 15
             )
             ours = timings["gradsmith"]
+            if size == "1M" and "eager" in timings:
+                timing.headline(f"{name}, 1M, against eager torch", timings["eager"], ours)
             rows.append(
                 [name, ours, *(f"{timings[peer].median / ours.median:.2f}" for peer in arguments.peers)]
             )

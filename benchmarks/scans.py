@@ -144,6 +144,8 @@ def main():
         functions = contenders(SIZES[size], arguments.peers)
         timings = timing.measure(functions, rounds=9)
         ours = timings["gradsmith"]
+        if libraries := [timings[one] for one in ("SpikingJelly", "snnTorch") if one in timings]:
+            timing.headline(f"A neuron, {size}, against SpikingJelly or snnTorch", min(libraries), ours)
         ratios = [
             f"{timings[one].median / ours.median:.2f}" if one in timings else "" for one in arguments.peers
         ]

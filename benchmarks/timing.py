@@ -1,6 +1,7 @@
 """Times contenders against each other in one interleaved run, so that drift and noise fall on all alike."""
 
 import gc
+import json
 import os
 import platform
 import statistics
@@ -16,6 +17,7 @@ from rich.text import Text
 
 # Another process on a tenth of one core is enough to distort OpenMP timings.
 FOREIGN_LOAD_LIMIT = 0.1
+HEADLINES = Path(__file__).parent.parent / "build" / "headlines.json"
 
 
 class Timing(NamedTuple):
@@ -68,6 +70,13 @@ def measure(contenders, rounds=15, seconds=0.01, timer=wall_time):
             file=sys.stderr,
         )
     return {name: _summary(times) for name, times in samples.items()}
+
+
+def headline(label, peer, ours):
+    """Keeps one speed-up for `benchmarks.chart`, in place of any earlier one with that label."""
+    kept = json.loads(HEADLINES.read_text()) if HEADLINES.exists() else {}
+    HEADLINES.parent.mkdir(exist_ok=True)
+    HEADLINES.write_text(json.dumps({**kept, label: peer.median / ours.median}))
 
 
 def hardware():

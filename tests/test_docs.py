@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.pages import MXNET_PAGES, PAGES, script
+from tests.pages import MXNET_PAGES, PAGES, PEER_PAGES, script
 from tests.processes import MXNET_PYTHON, ROOT, run_python
 
 RUN = """
@@ -16,7 +16,7 @@ RUN = """
 
 
 def test_the_code_of_the_readme_and_the_docs_runs():
-    pages = [page for page in PAGES if script(page)]
+    pages = [page for page in PAGES if script(page) and page not in PEER_PAGES]
     printed = run_python(RUN, *(page for page in pages if page not in MXNET_PAGES), env={"MPLBACKEND": "agg"})
     printed += run_python(RUN, *MXNET_PAGES, python=MXNET_PYTHON)
     assert sorted(re.findall(r"(?m)^ran (\S+\.md)$", printed)) == sorted(page.name for page in pages)
@@ -30,4 +30,4 @@ def test_links_lead_to_files(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []

@@ -25,7 +25,10 @@ RECENT_LAYOUTS = 4
 
 
 class BoundRoute:
-    """It holds no tensor, so it keeps none alive."""
+    """The cached decisions for calls with one layout: what to save, and which kernels to run.
+
+    It holds no tensors, so caching it frees them as usual.
+    """
 
     def __init__(self, call: Call, wanted: Sequence[int], *, with_bits: bool = True):
         self._task = task = call.task
