@@ -185,7 +185,8 @@ def _parameters(function: Callable[..., Any], complaint: str) -> list[inspect.Pa
     try:
         return list(read_signature(function).parameters.values())
     except (TypeError, ValueError):
-        raise GradsmithError(f"{complaint}.\nDefine one with `def`, and decorate it.") from None
+        pass  # torch 2.9's compiler, which may be tracing this, crashes on `raise ... from None`.
+    raise GradsmithError(f"{complaint}.\nDefine one with `def`, and decorate it.")
 
 
 def _is_float(parameter: inspect.Parameter) -> bool:

@@ -202,7 +202,8 @@ def _inner(tensor: Tensor) -> Tensor:
 
 def _function_of(subject: Any) -> type[Function] | None:
     """The Function that `subject` is, is an instance of, or is the `apply` of."""
-    owner = subject.__self__ if inspect.ismethod(subject) and subject.__name__ == "apply" else subject
+    is_method = inspect.ismethod(subject) or inspect.isbuiltin(subject)
+    owner = subject.__self__ if is_method and subject.__name__ == "apply" else subject
     kind = owner if isinstance(owner, type) else type(owner)
     return kind if issubclass(kind, Function) else None
 
