@@ -48,9 +48,9 @@ def test_a_file_loads_however_it_was_saved_or_named(tmp_path, name, content):
 
 
 def test_a_module_and_a_dotted_name(tmp_path):
-    write(tmp_path, {"mine/__init__.py": "", "mine/ops.py": "class Outer:\n    inner = 5"})
+    write(tmp_path, {"dotted/__init__.py": "", "dotted/ops.py": "class Outer:\n    inner = 5"})
     assert targets.load("gradsmith.ops:rbf") is gs.ops.rbf
-    assert targets.load("mine.ops:Outer.inner") == 5
+    assert targets.load("dotted.ops:Outer.inner") == 5
 
 
 def test_a_file_in_a_package_has_relative_imports(tmp_path):
