@@ -1,6 +1,8 @@
 # Every target makes the environments that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start many Pythons, and without cached bytecode each takes seconds longer to import a framework.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint test-main test-mxnet test-peers test-install test-gpu compile-gpu bench-gpu demo bench clean
 .PHONY: bench-fuse bench-scans test-torch-range test-lower-bounds test-aarch64 test-windows

@@ -8,6 +8,8 @@ cd "$root"
 
 # Idle OpenMP threads must sleep rather than spin, above all under an emulator.
 export OMP_WAIT_POLICY=PASSIVE
+# Without cached bytecode, each Python that a test starts would compile torch's source again.
+unset PYTHONDONTWRITEBYTECODE
 export PIP_QUIET=1 PIP_ROOT_USER_ACTION=ignore PIP_DISABLE_PIP_VERSION_CHECK=1
 
 fail() {
