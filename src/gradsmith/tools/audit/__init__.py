@@ -39,7 +39,10 @@ def audit(
     The model is a torch Module or a MindSpore Cell, and is left as it was. `ignore` lists the codes of
     findings that are intended.
     """
-    findings, tree = Findings(ignore, _TOOL), tree_of(_with_weights(model), _TOOL, RECORDER)
+    findings, model = Findings(ignore, _TOOL), _with_weights(model)
+    # A recording refuses lazy modules, and an audit takes them as a watch does.
+    framework = tree_of(model, _TOOL, WATCHER).framework
+    tree = Tree(model, framework, RECORDER.of(framework))
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise GradsmithError(f"`kwargs` is a `{type(kwargs).__name__}`.\nPass a dict of keyword arguments.")
     report = AuditReport(f"Audit of {type(model).__name__}")
