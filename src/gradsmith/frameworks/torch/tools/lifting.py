@@ -15,10 +15,13 @@ from gradsmith.adapters.lifting import Branches, BranchTrace, Cut, Inexpressible
 from gradsmith.adapters.undo import Undo
 from gradsmith.compiler.formula import reduces
 from gradsmith.compiler.graph import Node, leaf, substitute
+from gradsmith.frameworks.torch import private_tools
 from gradsmith.frameworks.torch.tools import checking_graph
 from gradsmith.frameworks.torch.tools.traces import scalars, table
 from gradsmith.frameworks.torch.tools.traces.elements import Element, is_linear
 from gradsmith.frameworks.torch.tools.traces.tracer import Tracer
+
+private_tools.for_lift()
 
 # Autograd's nodes whose formulas hold the length of their reduction as a number.
 _COUNTING = re.compile("(Mean|Var|Std|VarMean)Backward")

@@ -25,8 +25,6 @@ with private_tools.imports_for("`gs.lift`"):
     from torch._decomp import decomposition_table
     from torch.utils._python_dispatch import TorchDispatchMode
 
-private_tools.for_lift()
-
 Known = Element | Inexpressible
 # Those that torch does not tag as elementwise, and whose decompositions we can follow.
 _DECOMPOSED = re.compile(
