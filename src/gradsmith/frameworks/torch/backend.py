@@ -51,10 +51,12 @@ class _Torch(Entry):
         return super().check(program, given)
 
     def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
-        # To `compiled.call`, no `dy` means a plain call.
-        if is_dynamo_compiling() and dy is not None:
+        if is_dynamo_compiling():
             from gradsmith.frameworks.torch import compiled
 
+            # To `compiled.call`, no `dy` means a plain call. Its error is raised outside the graph.
+            if dy is None:
+                return tuple(compiled.uncompiled(self.vjp, definition, dy, args, kwargs))
             return tuple(compiled.call(definition, args, kwargs, dy))
         program, values = definition.bind(args, kwargs)
         if (tracer := _fx_tracer((*(dy if isinstance(dy, tuple | list) else [dy]), *values))) is not None:
