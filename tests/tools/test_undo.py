@@ -116,6 +116,12 @@ def test_diff_leaves_the_port_as_it_was():
 
 
 def test_mindspore_is_left_as_it_was():
+    """In a process of its own: after many other tests, MindSpore 2.10 has crashed on these interrupts."""
+    run_python("from tests.tools.test_undo import interrupt_mindspore; interrupt_mindspore()")
+
+
+def interrupt_mindspore():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     cell, x = ms.nn.Dense(2, 2), ms.Tensor([[1.0, 2.0]])
     recording = gs.record(ms.nn.Dense(2, 2), x)
 
