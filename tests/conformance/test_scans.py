@@ -166,6 +166,15 @@ def test_pieces_give_the_bits_of_the_whole_since_states_stay_wide(backend):
     assert_same(backend.array(again), backend.array(last))
 
 
+@pytest.mark.needs("scans", "eager")
+def test_calls_that_differ_only_in_the_axis_or_the_results_are_told_apart(backend):
+    x = backend.tensor(f32([[1, 2], [3, 4]]))
+    assert_equal(backend.array(leaky(x, 1.0)), [[2, 3], [5, 7]])
+    assert_equal(backend.array(leaky(x, 1.0, axis=1)), [[2, 4], [4, 8]])
+    assert_equal(backend.array(leaky(x, 1.0, axis=1, return_state=True)[1]), [4, 8])
+    assert_equal(backend.array(leaky.step(x, 1.0)[0]), [[2, 3], [4, 5]])
+
+
 @pytest.mark.needs("scans", "functions")
 def test_no_steps_give_empty_results_and_the_first_states(backend):
     def last(x, v, **options):

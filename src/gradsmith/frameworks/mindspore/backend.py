@@ -7,8 +7,7 @@ import mindspore as ms
 from mindspore import Tensor, ops
 from mindspore.graph.jit_context import jit_context
 
-from gradsmith.compiler.graph import Graph
-from gradsmith.compiler.memo import keep, per_graph
+from gradsmith.compiler.memo import keep
 from gradsmith.compiler.plan import Plan
 from gradsmith.compiler.program import Program
 from gradsmith.errors import GradsmithError
@@ -37,22 +36,19 @@ class _MindSpore(Entry):
         try:
             return super().apply(definition, args, kwargs)
         except cpu.CannotLoad as error:
-            _give_up(definition.bind(args, kwargs)[0].graph, error)
+            _give_up(definition.bind(args, kwargs)[0], error)
             return super().apply(definition, args, kwargs)
 
     def vjp(self, definition: Definition, dy: Any, args: Arguments, kwargs: Keywords) -> tuple[Any, ...]:
         try:
             return super().vjp(definition, dy, args, kwargs)
         except cpu.CannotLoad as error:
-            _give_up(definition.bind(args, kwargs)[0].graph, error)
+            _give_up(definition.bind(args, kwargs)[0], error)
             return super().vjp(definition, dy, args, kwargs)
 
     def bind(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Call:
         program, given = definition.bind(args, kwargs)
-        checked, key = (
-            _checked(program.graph),
-            (kernels_enabled(), *map(_key, given)),
-        )
+        checked, key = _checked(program), (kernels_enabled(), *map(_key, given))
         if (call := checked.get(key)) is None:
             call = self.check(program, given)
             call = call._replace(values=[], place=fusing.why_not(call, kernels_enabled()) is None)
@@ -154,19 +150,22 @@ class _MindSpore(Entry):
 ENTRY = _MindSpore()
 
 
-@per_graph
-def _checked(graph: Graph) -> dict[object, Call]:
-    """The op's calls so far, without their values."""
-    return {}
+def _checked(program: Program) -> dict[object, Call]:
+    """The program's calls so far, without their values.
+
+    They are not kept with its graph, which a scan shares with its step, and with scans along other axes.
+    """
+    calls: dict[object, Call] = program.memos.setdefault(_checked, {})
+    return calls
 
 
-def _give_up(graph: Graph, error: cpu.CannotLoad) -> None:
-    """Forward and backward share one path, so the whole op leaves its kernels."""
-    cpu.give_up(graph, error)
-    for call in _checked(graph).values():
+def _give_up(program: Program, error: cpu.CannotLoad) -> None:
+    """Takes the whole op off its kernels, since forward and backward share one path."""
+    cpu.give_up(program.graph, error)
+    for call in _checked(program).values():
         # A scan, or an op with reductions, runs graphs that are fitted to its calls.
         cpu.give_up(call.program.graph, error)
-    _checked(graph).clear()
+    _checked(program).clear()
 
 
 def _key(value: Any) -> Any:
