@@ -1,10 +1,12 @@
 """TensorFlow's gradient hook: it runs any graph under `tf.custom_gradient`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.ops.parallel_for import pfor
 
 from gradsmith.compiler.differentiate import Usage, differentiate, tangents
 from gradsmith.compiler.graph import Graph, Scan
@@ -22,7 +24,11 @@ def usage(wanted: Sequence[int]) -> Usage:
 
 
 def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
-    """A value is a tensor or a float."""
+    """The task's outputs, with our gradient. A value is a tensor or a float."""
+    in_graph = not tf.executing_eagerly()
+    if in_graph:
+        # `gradient` may read only this graph's tensors, and a backward graph is handed its forward's.
+        values = [value if isinstance(value, float) else tf.identity(value) for value in values]
     constants = task.constants
     # A tape does not tell which gradients it needs, so backward gives all that it can.
     wanted = [
@@ -49,9 +55,21 @@ def run(task: Task, values: Sequence[Tensor]) -> list[Tensor]:
 
     moving = [values[position] for position in wanted]
     results: list[Tensor] = tf.custom_gradient(forward)(*moving)
-    return (
-        _with_tangents(results, moving, gradient) if has_tangents and not tf.executing_eagerly() else results
-    )
+    if not in_graph:
+        return results
+    results[0].op.pfor_converter = partial(_vectorised, task, values)
+    return _with_tangents(results, moving, gradient) if has_tangents else results
+
+
+def _vectorised(task: Task, values: Sequence[Tensor], node: Any) -> list[Any]:
+    """The outputs of a custom gradient's node under `tf.vectorized_map`: the task, run on the whole batch.
+
+    TensorFlow 2.22's own conversion of that node drops the gradient, and would give zeros.
+    """
+    tensors = {at: value for at, value in enumerate(values) if not isinstance(value, float)}
+    batched = shapes.lined_up([*map(node.pfor.convert, tensors.values())])
+    results = run(task, [*{**dict(enumerate(values)), **dict(zip(tensors, batched, strict=True))}.values()])
+    return [*(pfor.wrap(result, True) for result in results), *node.inputs[len(results) :]]
 
 
 def _with_tangents(results: list[Tensor], inputs: list[Tensor], gradient: Any) -> list[Tensor]:

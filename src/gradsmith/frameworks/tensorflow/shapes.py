@@ -1,6 +1,6 @@
 """Broadcasting, and its reverse, where a graph may know a size or even a rank only when it runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ from gradsmith.runtime import operands
 
 
 class Shape(NamedTuple):
+    """A tensor's shape: what is known while a graph is traced, and a tensor that holds the rest."""
+
     static: Any  # a `tf.TensorShape`
     dynamic: Tensor | None = None  # only where `static` is incomplete
 
@@ -38,6 +40,18 @@ def one_step(shape: Shape, axis: int) -> Shape:
     if static.is_fully_defined():
         return Shape(static)
     return Shape(static, tf.where(tf.range(-static.rank, 0) == axis, 1, shape.dynamic))
+
+
+def lined_up(batches: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors with equal ranks. First axes stay in front, and the others line up from the right."""
+    ranks = [one.shape.rank for one in batches]
+    if None not in ranks:
+        return [one[(slice(None), *[None] * (max(ranks) - one.shape.rank))] for one in batches]
+    rank, sizes = tf.reduce_max([*map(tf.rank, batches)]), map(tf.shape, batches)
+    return [
+        tf.reshape(one, tf.concat([own[:1], tf.ones([rank - tf.size(own)], tf.int32), own[1:]], 0))
+        for one, own in zip(batches, sizes, strict=True)
+    ]
 
 
 def spread(value: Tensor, shape: Shape) -> Tensor:
