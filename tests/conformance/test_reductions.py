@@ -149,6 +149,12 @@ def test_a_short_last_group(backend, dtype):
     assert_equal(dx, np.ones((2, 5)))
 
 
+@pytest.mark.needs("reductions", "eager")
+def test_a_group_that_is_longer_than_its_axis_costs_no_memory(backend):
+    value = reduced(backend.tensor(f32([[1, 3, 2]])), kind="amax", group=2**40)
+    assert_equal(backend.array(value), [[3, 3, 3]])
+
+
 @pytest.mark.needs("reductions")
 @pytest.mark.parametrize(("shape", "group"), [((0, 3), 2), ((3, 0), None)])
 def test_an_empty_tensor(backend, shape, group):

@@ -69,3 +69,40 @@ def test_a_vectorised_jacobian(function):
 def test_an_unknown_rank_is_refused(function):
     with pytest.raises(gs.GradsmithError, match="number of axes"):
         tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(None), tf.TensorSpec([4]))
+
+
+@each
+def test_a_gradient_passes_through_vectorized_map(function):
+    (x, w), (other, _) = arrays(2, 3, 2), arrays(2, 3, 2, seed=1)
+    dx, dw = map(np.stack, zip(*(gradients(function, one, w) for one in (x, other)), strict=True))
+    found = gradient_of(lambda x, w: tf.vectorized_map(lambda one: function(one, w), x))(
+        tf.constant(np.stack([x, other])), tf.constant(w)
+    )
+    assert_all_close(found, (dx, dw.sum(0)))
+
+
+@pytest.mark.parametrize("shape", [[2], None], ids=["known rank", "unknown rank"])
+def test_vectorized_map_keeps_a_rule(shape):
+    prelu = tf.function(lambda x, w: gs.ops.sign_ste(x) * gs.ops.prelu(-1.0, w) + gs.ops.prelu(x, w))
+    called = prelu.get_concrete_function(tf.TensorSpec(shape), tf.TensorSpec([]))
+    mapped = gradient_of(lambda *both: [tf.vectorized_map(lambda pair: called(*pair), both)])
+    found = mapped(tf.constant([[0.5, -2], [-0.5, 3]]), tf.constant([2.0, 4]))
+    assert_all_close(found, (np.float32([[-1, 2], [0, 1]]), np.float32([-2, -0.5])))
+
+
+def test_a_second_derivative_from_outside_a_function():
+    cube, x = tf.function(gs.op(lambda x: gs.floor(x)).with_grad(lambda dy, x: dy * x * x)), tf.constant(3.0)
+    assert gradient_of(gradient_of(lambda x: [cube(x)]))(x)[0] == 6
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_reduced_axis_of_unknown_size_may_not_turn_out_to_be_broadcast(xla):
+    op = gs.op(lambda x, w: x * gs.sum(w))
+    dw = tf.function(
+        lambda x, w: gradient_of(lambda *inputs: [op(*inputs)])(x, w)[1],
+        input_signature=[tf.TensorSpec([None])] * 2,
+        jit_compile=xla,
+    )
+    assert_all_close([dw(tf.ones(3), tf.ones(3))], [np.full(3, 3)])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"[Dd]eclare.(its|the).size"):
+        dw(tf.ones(3), tf.ones(1))

@@ -72,6 +72,7 @@ def reduced(kind: str, value: Array, axes: tuple[int, ...], group: int | None, f
     if group is None:
         return over(value, axes)
     last, length = jnp.moveaxis(unsplit(value, axes[0]), axes[0], -1), shape[axes[0]]
+    group = min(group, max(length, 1)) if isinstance(length, int) else group
     padded = jnp.pad(last, [(0, 0)] * (last.ndim - 1) + [(0, -length % group)], constant_values=neutral)
     runs = padded.reshape(*last.shape[:-1], padded.shape[-1] // group, group)
     repeated = jnp.broadcast_to(over(runs, (-1,)), runs.shape).reshape(padded.shape)

@@ -150,6 +150,7 @@ def _over_groups(kind: str, x: Tensor, axes: Sizes, group: int) -> Tensor:
 
 @ms.constexpr  # type: ignore[untyped-decorator]
 def _grouping(kind: str, shape: Sizes, axis: int, group: int) -> tuple[Any, ...]:
+    group = min(group, shape[axis])
     count, before, after = shape[axis] // group + 1, shape[:axis], shape[axis:][1:]
     middles = (count * group - shape[axis],), (count, group), (count * group,)
     return (

@@ -30,7 +30,7 @@ def compiles_with_xla() -> bool:
 
 
 class _Eager:
-    """Nothing rewrites eager code, so nothing needs hiding."""
+    """The functions that generated source calls in eager mode. Nothing rewrites it, so they hide nothing."""
 
     def __init__(self, compute: str):
         self.compute = compute
@@ -49,7 +49,7 @@ class _Eager:
 
 
 class _Grappler(_Eager):
-    """These fences cost no pass over memory."""
+    """Those functions for a graph that Grappler optimises. Its fences cost no pass over memory."""
 
     def operand(self, value: Tensor) -> Tensor:
         tensor = super().operand(value)
@@ -59,14 +59,17 @@ class _Grappler(_Eager):
         return self._hidden(super().number(value))
 
     def fence(self, value: Tensor) -> Tensor:
-        return tf.ensure_shape(value, value.shape)
+        # In TensorFlow 2.22, ensuring an unknown rank fails once a caller's graph knows the rank.
+        return self._hidden(value) if value.shape.rank is None else tf.ensure_shape(value, value.shape)
 
-    def _hidden(self, constant: Tensor) -> Tensor:
+    def _hidden(self, value: Tensor) -> Tensor:
         # Grappler folds a constant through `fence`. This could be the only fence, but it does not vectorise.
-        return tf.raw_ops.PlaceholderWithDefault(input=constant, shape=constant.shape)
+        return tf.raw_ops.PlaceholderWithDefault(input=value, shape=value.shape)
 
 
 class _Xla(_Eager):
+    """Those functions for a graph that XLA compiles."""
+
     def __init__(self, compute: str):
         super().__init__(compute)
         # Adding this changes nothing, and LLVM drops it once XLA has done its rewriting.
@@ -116,11 +119,7 @@ def reduced(
         if along[axis] is None:
             along[axis] = tf.where(tf.reduce_min(sizes) == 0, 0, tf.reduce_max(sizes))
         if value.shape.rank >= -axis and value.shape[axis] is None and len(long) > 1:
-            message = "A reduction took an axis of unknown size for a long one. Declare its size as 1."
-            with tf.control_dependencies(
-                [tf.debugging.assert_equal(_size(value, axis), along[axis], message)]
-            ):
-                value = tf.identity(value)
+            _check_is_long(_size(value, axis), along[axis])
     if value.shape.rank < rank or any(value.shape[axis] == 1 for axis in axes):
         value -= tf.zeros(along, value.dtype)
 
@@ -133,11 +132,24 @@ def reduced(
     if group is None:
         return over(value, axes)
     axis, length = axes[0] % rank, along[axes[0]]
+    group = min(group, max(length, 1)) if type(length) is int else group
     padding = [(0, -length % group if other == axis else 0) for other in range(rank)]
     padded = tf.pad(value, padding, constant_values=0 if kind == "sum" else -np.inf)
     sizes = [_size(padded, other) for other in range(rank)]
     runs = tf.reshape(padded, [*sizes[:axis], sizes[axis] // group, group, *sizes[axis + 1 :]])
     return tf.gather(tf.squeeze(over(runs, axis + 1), axis + 1), tf.range(length) // group, axis=axis)
+
+
+def _check_is_long(size: Tensor, length: Any) -> None:
+    """Fails at run time if a reduced axis of unknown `size` turns out to be broadcast to `length`.
+
+    Its gradient would count `length` times. XLA skips assertions, but not a reshape that it cannot do.
+    """
+    message = "A reduction took an axis of unknown size for a long one. Declare its size as 1."
+    with tf.control_dependencies([tf.debugging.assert_equal(size, length, message)]):
+        same = tf.reshape(tf.range(size), [length], "declare_the_size_of_a_reduced_axis_that_is_1")
+    # As an assertion's data, it stays in a graph that does not use the reduction's value.
+    tf.raw_ops.Assert(condition=True, data=[same])
 
 
 def _size(tensor: Tensor, axis: int) -> Any:
