@@ -68,3 +68,9 @@ def test_a_state_that_is_carried_on_is_not_narrowed():
     layer, x = gs.keras.Layer(leaky, w=0.5, return_state=True, dtype="mixed_float16"), arrays()[0]
     _, state = layer(x[:, :3])
     np.testing.assert_array_equal(layer(x[:, 3:], state)[1], layer(x)[1])
+
+
+def test_the_mask_of_a_first_state_is_left_out():
+    x, state = arrays(2, 3, 4)[0] * np.float32([[1], [1], [0]]), np.ones((2, 4), np.float32)
+    y = gs.keras.Layer(leaky, w=0.5)(*(keras.layers.Masking()(one) for one in (x, state)))
+    assert_all_close([keras.layers.GlobalAveragePooling1D()(y)], [leaky(x, 0.5, state)[:, :2].mean(1)])

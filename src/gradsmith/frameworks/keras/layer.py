@@ -173,7 +173,9 @@ class Layer(keras.Layer):  # type: ignore[misc]
         # Keras pairs the results with these in order. A scan's last states have no time axis, and get none.
         states = self.op._definition.signature.states if self._is_scan and self.return_state else ()
         count = self._results - len(states)
-        mask = reduce(keras.ops.logical_and, masks)
+        # The mask of a first state lacks the time axis, and says nothing of the steps.
+        rank = max(len(mask.shape) for mask in masks)
+        mask = reduce(keras.ops.logical_and, [mask for mask in masks if len(mask.shape) == rank])
         return mask if self._results == 1 else [mask] * count + [None] * (self._results - count)
 
     def get_config(self) -> dict[str, Any]:
