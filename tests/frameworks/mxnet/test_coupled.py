@@ -73,3 +73,15 @@ def test_the_step_runs_in_foreach():
     block, x = Loop(), arrays(3, 2, 4)[0]
     block.hybridize()
     assert_all_close(step(block, x), (*function(x), *gradients(function, x)))
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_hybridized_layer_may_reduce_only_in_training(kernels):
+    @gs.op
+    def centred(x, *, training=False):
+        return x - gs.stop_gradient(gs.mean(x, 0)) if training else x
+
+    layer, x = gs.mxnet.Layer(centred), arrays(3, 2)[0]
+    layer.hybridize()
+    with gs.config(kernels=kernels):
+        assert_all_close([*step(layer, x), layer(mx.nd.array(x))], [x - x.mean(0), x * 0 + 1, x])

@@ -52,7 +52,7 @@ class _MXNet(Entry):
         request = tensors.request(definition, args, kwargs)
         if not request.tensors:
             return (None,) * request.program.arity
-        if request.is_symbolic and (len(request.form.wanted) > 1 or request.program.reduces):
+        if request.is_symbolic and (len(request.form.wanted) > 1 or request.reduces):
             raise _needs_shapes(request, "vjp")
         with _on_device(request):
             return super().vjp(definition, dy, args, kwargs)
@@ -157,7 +157,7 @@ def _on_device(request: Request) -> Any:
 
 def _path(request: Request) -> _Path:
     # The kernels of a reduction depend on shapes, so the extension chooses for each of those.
-    graph = _NOTHING if request.program.reduces else request.program.graph
+    graph = _NOTHING if request.reduces else request.program.graph
     reason = steps.why_no_kernel(graph, request.form.kernels)
     if reason is not None and portable.obstacle(request) is None:
         return _Path(False, reason)

@@ -26,7 +26,7 @@ _BELOW_ONE = 1 - 2.0**-24
 
 def obstacle(request: Request) -> str | None:
     """What built-in operators cannot express, if this call may need it."""
-    if request.is_symbolic and request.program.reduces:
+    if request.is_symbolic and request.reduces:
         return f"`{request.program.name}` has a reduction, and Symbols have no shapes"
     programs = request.form.programs() if request.is_symbolic or mx.autograd.is_recording() else ()
     return next(
@@ -100,19 +100,24 @@ def stepped(
     zeros = mx.nd.zeros(operands.one_step(shape, scan.axis), dtype=compute) * -1
 
     def evaluate(graph: Graph, given: Sequence[Any]) -> list[Any]:
-        results = given if graph is scan.start else step(graph, list(given))
+        if graph is not scan.start:
+            return list(step(graph, list(given)))
         return [
             mx.nd.broadcast_add(one, zeros)
             if isinstance(one, TENSOR)
             else operators.constant(zeros + 1, compute, one)
-            for one in results
+            for one in given
         ]
+
+    def split(sequence: Any) -> Any:
+        # The gradient of each slice would be as large as the whole sequence.
+        return mx.nd.split(sequence, shape[scan.axis], scan.axis)
 
     def joined(steps: list[Any]) -> Any:
         # With no steps, any empty array will do, if MXNet can take it for a function of the inputs.
         return mx.nd.concat(*steps, dim=scan.axis) if steps else functools.reduce(mx.nd.broadcast_add, arrays)
 
-    return Stepper(scan, evaluate).run(values, shape[scan.axis], joined)
+    return Stepper(scan, evaluate).run(values, shape[scan.axis], joined, split)
 
 
 def _run(task: Task, values: Sequence[Any]) -> list[Any]:

@@ -34,6 +34,11 @@ class Request(NamedTuple):
     is_symbolic: bool
     is_numpy_style: bool  # the caller uses `mx.np`, whose arrays the classic operators refuse
 
+    @property
+    def reduces(self) -> bool:
+        """Whether the op has a reduction, in any mode that it may run in."""
+        return any(program.reduces for program in self.form.programs())
+
     def dtype_names(self) -> list[str]:
         return [*map(dtype_name, self.tensors)]
 

@@ -1,4 +1,4 @@
-"""A scan on the portable path: its step, evaluated in a loop. No framework differentiates this loop."""
+"""A scan on the portable path: its step, evaluated in a loop. Only MXNet differentiates this loop."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,9 +36,17 @@ class Stepper:
         return outputs[scan.sequences :], outputs[: scan.sequences]
 
     def run(
-        self, values: Sequence[Any], length: int, joined: Callable[[list[Tensor]], Tensor]
+        self,
+        values: Sequence[Any],
+        length: int,
+        joined: Callable[[list[Tensor]], Tensor],
+        split: Callable[[Tensor], Sequence[Tensor]] | None = None,
     ) -> list[Tensor]:
-        """The scan's outputs, from a Python loop. `joined` concatenates steps, of which there may be none."""
+        """The scan's outputs, from a Python loop.
+
+        `joined` concatenates steps, of which there may be none. `split` cuts a sequence into all its steps at
+        once. Without it, each step is sliced out in its turn.
+        """
         scan = self.scan
         known = dict(zip(scan.inputs, values, strict=True))
         if scan.history:
@@ -48,11 +56,11 @@ class Stepper:
             )
             known.update(zip(leaves, past, strict=True))
         states, sequences = self.first(known), self.sequences(known)
+        pieces = {node: split(known[node]) for node in sequences} if split and length else {}
         steps: list[list[Tensor]] = [[]] * length
         for time in reversed(range(length)) if scan.is_reversed else range(length):
             index = (..., slice(time, time + 1), *[slice(None)] * (-1 - scan.axis))
-            states, steps[time] = self.step(
-                {**known, **{node: known[node][index] for node in sequences}}, states
-            )
+            now = {node: pieces[node][time] if pieces else known[node][index] for node in sequences}
+            states, steps[time] = self.step({**known, **now}, states)
         results = [joined([step[output] for step in steps]) for output in range(scan.sequences)]
         return [*results, *(states[index] for index in scan.finals)]
