@@ -1,5 +1,6 @@
 """Chooses what this environment tests. A framework that is chosen and missing is an error, never a skip."""
 
+import functools
 import importlib
 import sys
 from contextlib import nullcontext
@@ -22,12 +23,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@functools.cache
+def _use_one_mindspore_thread():
+    """Its default pool spins, and with few cores makes each small operator take milliseconds."""
+    sys.modules["mindspore"].device_context.cpu.op_tuning.threads_num(1)
+
+
 @pytest.fixture(autouse=True)
 def _mindspore_recovers():
     """After an exception inside `ms.grad`, MindSpore would take the next test's gradients for nested ones."""
     if "mindspore" not in sys.modules:
         yield
         return
+    _use_one_mindspore_thread()
     with importlib.import_module("gradsmith.frameworks.mindspore.tools.models").recovering():
         yield
 

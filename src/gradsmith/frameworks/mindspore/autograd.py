@@ -172,16 +172,23 @@ class Gradsmith(ms._Function):  # type: ignore[misc]
 
 
 def _evaluate(work: Pass, values: Sequence[Any]) -> Sequence[Tensor]:
+    """The pass's outputs on the portable path."""
     compute = DTYPES[work.compute]
-    tensors = [operators.number(repr(value), compute) if type(value) is float else value for value in values]
+
+    def as_tensor(value: Any) -> Tensor:
+        return operators.number(repr(value), compute) if type(value) is float else value
+
+    tensors = [*map(as_tensor, values)]
     if not isinstance(scan := work.graph, Scan):
         return portable.function(work.graph, work.usage())(compute, DTYPES[work.outputs[0].dtype], *tensors)
     shape = work.frame.shape
+    step = portable.function(scan.step, Usage(frozenset(), full=frozenset(scan.positions)))
 
-    def evaluate(graph: Graph, given: Sequence[Any]) -> list[Tensor]:
-        given = [operators.number(repr(value), compute) if type(value) is float else value for value in given]
-        results = portable.function(graph, Usage(frozenset()))(compute, compute, *given)
-        return [ops.broadcast_to(result, operands.one_step(shape, scan.axis)) for result in results]
+    def evaluate(graph: Graph, given: Sequence[Any]) -> Sequence[Tensor]:
+        if graph is scan.step:
+            return step(compute, compute, *given)
+        zeros = ops.zeros(operands.one_step(shape, scan.axis), compute)
+        return [operators.spread(ops.cast(as_tensor(state), compute), zeros) for state in given]
 
     def joined(steps: list[Tensor]) -> Tensor:
         return ops.concat(steps, scan.axis) if steps else ops.zeros(shape, compute)
