@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate
+from gradsmith.compiler.differentiate import Backward, Stage, Usage, differentiate, with_history_inside
 from gradsmith.compiler.graph import Graph, Node, Scan
 from gradsmith.compiler.plan import plan, plan_without_bits
 from gradsmith.kernels import runs
@@ -97,12 +97,14 @@ class Route:
         return {**dys, **saved, **bits}
 
     @cached_property
-    def stages(self) -> dict[Stage, Pass]:
-        return self.passes(self.plan.backward)
+    def backward(self) -> Backward:
+        """The plan's backward as kernels run it. A scan's kernel recovers the states by itself."""
+        return with_history_inside(self.plan.backward)
 
-    def passes(self, backward: Backward) -> dict[Stage, Pass]:
-        """For the plan's backward, or another form of it."""
-        work = self.work
+    @cached_property
+    def stages(self) -> dict[Stage, Pass]:
+        """The pass of each stage of `backward`."""
+        work, backward = self.work, self.backward
         specs, passes = dict(self.given), {}
         for stage in backward.stages:
             for node, like in stage.sums:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from gradsmith.compiler.differentiate import Stage, with_history_inside
+from gradsmith.compiler.differentiate import Stage
 from gradsmith.compiler.graph import Graph, Node, Scan, leaf
 from gradsmith.kernels import runs
 from gradsmith.kernels.layout import ITEM_SIZE, Access, Frame, Kind
@@ -32,7 +32,6 @@ class Kernels(NamedTuple):
     # Whether one kernel can write all these outputs, some of which are sums.
     can_sum: Callable[[Sequence[Access]], bool] = lambda outputs: True
     reduce: bool = True  # if not, a graph with reductions stays one loop, for the framework's operators
-    replay: bool = True  # whether a scan's backward recovers the states by itself
     split: Callable[[Graph, Frame], runs.Split] = runs.split
 
 
@@ -84,16 +83,15 @@ def of_pass(work: Pass, kernels: Kernels) -> Schedule:
 
 def of_backward(route: Route, given: Mapping[Node, Spec], kernels: Kernels) -> Schedule:
     """From the leaves of `route.given`, in the order and layouts of `given`, to each input's gradient."""
-    backward = with_history_inside(route.plan.backward) if kernels.replay else route.plan.backward
-    builder, passes = _Builder(given.values(), kernels), route.passes(backward)
+    builder = _Builder(given.values(), kernels)
 
     # A value is a tuple of terms here, so `Backward.run` adds two by joining them.
     def add_stage(stage: Stage, inputs: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         totals = [builder.total(terms, route.work.compute) for terms in inputs]
-        return [(value,) for value in builder.add(passes[stage], totals)]
+        return [(value,) for value in builder.add(route.stages[stage], totals)]
 
     known: dict[Node, tuple[int, ...]] = {node: (value,) for value, node in enumerate(given)}
-    pairs = zip(backward.run(known, add_stage), route.dtypes, strict=True)
+    pairs = zip(route.backward.run(known, add_stage), route.dtypes, strict=True)
     return builder.finished(
         [None if terms is None else builder.total(terms, dtype) for terms, dtype in pairs]
     )

@@ -75,8 +75,8 @@ def test_a_sample_of_the_catalogue_compiles(name, dtype, layout, capability):
 @pytest.mark.parametrize(
     ("name", "dtype", "count"),
     [
-        ("scan", torch.bfloat16, 3),
-        ("scan over the last axis", torch.float64, 3),
+        ("scan", torch.bfloat16, 2),
+        ("scan over the last axis", torch.float64, 2),
         ("rows", torch.float16, 2),
         ("groups", torch.float64, 2),
         ("odd groups", torch.float32, 2),
@@ -88,6 +88,13 @@ def test_scans_and_reductions_compile(name, dtype, count):
     assert len(kernels) == count
     for kernel in kernels:
         assert matching(INEXACT, check(kernel, 80)) == set()
+
+
+def test_a_scans_backward_waits_for_its_history_before_it_reads_it():
+    code = check(form_kernels("scan", torch.float32)[1], 90).asm["ptx"]
+    written = code.index("st.global")
+    assert re.search(r"bar(rier)?\.sync|ld\.global", code[written:])[0].startswith("bar")
+    assert "ld.global.nc" not in code
 
 
 def test_a_compiled_run_is_added_two_terms_at_a_time():

@@ -74,7 +74,7 @@ class TestScans:
     @pytest.mark.parametrize(
         ("dtype", "layout"), [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)]
     )
-    def test_any_time_axis_takes_one_kernel_forward_and_two_backward(self, dtype, layout, log, monkeypatch):
+    def test_any_time_axis_takes_one_kernel_each_way(self, dtype, layout, log, monkeypatch):
         copied, expand = [], steps.Steps.expand
         monkeypatch.setattr(steps.Steps, "expand", lambda *args: copied.append(args[1]) or expand(*args))
         monkeypatch.setattr(steps.Steps, "reduce", lambda *args: pytest.fail("a full-size sum"))
@@ -82,7 +82,7 @@ class TestScans:
         for axis in (0, 2, 3):
             y, dx = check(SCAN, x, self.integers(16, 1, 1), self.integers(1), axis)
             assert y.stride() == dx.stride() == x.stride()
-        assert len(log.started) == 3 * 3
+        assert len(log.started) == 3 * 2
         # torch hands back the gradient of a last state in a layout of its own.
         assert all(math.prod(copy.target.shape) < x.numel() for copy in copied)
 
@@ -128,8 +128,8 @@ class TestScans:
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("(steps - 1 - turn)", "turn"), ("total += ", "total = ")],
-    ids=["direction", "sum over time"],
+    [("steps - 1 - turn", "turn"), ("total += ", "total = "), ("time * size", "turn * size")],
+    ids=["direction", "sum over time", "history"],
 )
 def test_a_wrong_backward_never_sees_the_data(right, wrong, monkeypatch):
     miscompile(monkeypatch, right, wrong)
@@ -141,4 +141,4 @@ def test_a_wrong_backward_never_sees_the_data(right, wrong, monkeypatch):
         assert "Backward is portable" in scan.explain(x, gain)
     # The results are x0, (1 + x0) gain + x1, and x1 gain + x2.
     assert (x.grad.tolist(), gain.grad.tolist()) == ([[3, 0], [3, 0], [1, 1]], [3, 3])
-    assert names(log.started) == {"swapping_kernel", "swapping_history_kernel"}
+    assert names(log.started) == {"swapping_kernel"}

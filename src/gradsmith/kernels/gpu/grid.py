@@ -69,6 +69,7 @@ class AnyGrid(ABC):
     steps = 1
     inputs: Sequence[Access]
     outputs: Sequence[Access]
+    scratch: Sequence[int] = ()  # the length of each buffer in the compute dtype that follows the outputs
     programs: int
     integers: list[int]  # the kernel's arguments after its operands
 

@@ -13,9 +13,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from gradsmith.compiler import source
-from gradsmith.compiler.graph import Graph, Scan, walk
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.memo import per_graph
-from gradsmith.compiler.simplify import lower
 from gradsmith.kernels.gpu import rows, scans, text
 from gradsmith.kernels.gpu.grid import ALIGNMENT, KernelKey
 
@@ -40,6 +39,8 @@ _LOADED: list[Any] = []
 
 
 class Kernel:
+    """The source of one kernel, loaded as a module and ready to compile."""
+
     def __init__(self, graph: Graph, key: KernelKey):
         body = scans.ScanBody if isinstance(graph, Scan) else rows.RowBody if key.groups else text.Body
         self.key, self.text = key, text.write(body(graph, key))
@@ -65,6 +66,5 @@ class Kernel:
 
 @per_graph
 def is_too_large(graph: Graph) -> bool:
-    nodes = walk(lower(graph.step if isinstance(graph, Scan) else graph, text.DIALECT.templates).outputs)
-    templates = [text.DIALECT.templates[node.op] for node in nodes if node.args]
+    templates = [text.DIALECT.templates[name] for name in text.operations(graph)]
     return sum(_LIBRARY_COST if "libdevice" in one else 1 for one in templates) > COST_LIMIT

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from gradsmith.compiler import source
-from gradsmith.compiler.graph import Graph, Node, leaves_of, rewrite
+from gradsmith.compiler.graph import Graph, Node, Scan, leaves_of, rewrite, walk
 from gradsmith.compiler.simplify import lower
 from gradsmith.kernels.gpu import pooling
 from gradsmith.kernels.gpu.grid import BLOCK, CHANNEL_KINDS, KernelKey, Slot
@@ -47,8 +47,11 @@ def narrowed(wide):
     odd = (bits | ((bits & lost) + lost)) >> 40 << 40
     return odd.to(tl.float64, bitcast=True).to(tl.float32)
 '''
-_LOCALS = "size rows columns program across down row column index inside byte place steps inner depth turn"
-RESERVED = frozenset({*DIALECT.reserved, *_LOCALS.split(), "triton", "narrowed", "range"})
+_LOCALS = "size rows columns program across down row column index inside byte place depth turn"
+_SCAN_LOCALS = "steps inner first time"
+RESERVED = frozenset(
+    {*DIALECT.reserved, *_LOCALS.split(), *_SCAN_LOCALS.split(), "triton", "narrowed", "range"}
+)
 
 
 class Parameter(NamedTuple):
@@ -70,12 +73,19 @@ def fresh(names: source.Names, wish: str) -> str:
 
 
 def write(body: "Body") -> Text:
-    """The kernel takes its inputs, its outputs, and then the integers of its grid."""
+    """The kernel takes its inputs, its outputs, any scratch memory, and then the integers of its grid."""
     lines = [f"FLOAT: tl.constexpr = tl.{body.key.compute}", *body.lines()]
     parameters = [*body.operands, *body.integers]
     header = f"def {body.name}({', '.join(parameter.name for parameter in parameters)}):"
     kernel = "@triton.jit\n" + "\n    ".join([header, *lines]) + "\n"
     return Text("\n".join([IMPORTS, *body.helpers, f"\n{kernel}"]), body.name, parameters)
+
+
+def operations(graph: Graph) -> list[str]:
+    """The primitives that a kernel of this graph computes for each element, or for each step of one."""
+    if isinstance(graph, Scan):
+        return operations(graph.step) + (operations(graph.history[0]) if graph.history else [])
+    return [node.op for node in walk(lower(graph, DIALECT.templates).outputs) if node.args]
 
 
 def listing(graph: Graph, parameters: Sequence[str], names: source.Names) -> source.Listing:

@@ -42,7 +42,7 @@ def serves(device: torch.device) -> bool:
 
 
 def abilities(are_on: bool) -> Kernels:
-    return Kernels(shares_channels, reduce=are_on and not gpu.unavailable(), replay=False, split=rows.split)
+    return Kernels(shares_channels, reduce=are_on and not gpu.unavailable(), split=rows.split)
 
 
 def why_no_kernel(work: Pass, device: torch.device) -> str | None:
@@ -79,7 +79,7 @@ def step(loop: Loop, device: torch.device, portable: Runner) -> Runner:
 def _grid(loop: Loop) -> AnyGrid:
     graph, compute, frame = loop.work.graph, loop.work.compute, loop.work.frame
     if isinstance(graph, Scan):
-        return ScanGrid(compute, ScanGrid.shape_of(graph, frame), loop.reads, loop.writes)
+        return ScanGrid(graph, compute, ScanGrid.shape_of(graph, frame), loop.reads, loop.writes)
     if runs_in(graph):
         return rows.RowGrid(compute, *rows.matrix_of(graph, frame), loop.reads, loop.writes)
     return Grid(compute, frame.size, loop.reads, loop.writes)

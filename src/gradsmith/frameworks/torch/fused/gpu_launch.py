@@ -53,7 +53,8 @@ class Queued:
             if access.kind in (Kind.FULL, Kind.SEQUENCE, *CHANNEL_KINDS)
         ]
         self._read = picker([at for at, access in enumerate(grid.inputs) if access.kind is not Kind.UNREAD])
-        self._allocations, self._totals = list(allocations), []
+        scratch = [Allocation((length,), (1,), DTYPES[grid.key.compute]) for length in grid.scratch]
+        self._allocations, self._count, self._totals = [*allocations, *scratch], len(allocations), []
         for position, access in enumerate(grid.outputs):
             if (shape := grid.partial_shape(access)) is not None:
                 strides = (shape[1] * shape[2], shape[2], 1)
@@ -78,7 +79,7 @@ class Queued:
         for position, combine, (shape, strides, dtype) in self._totals:
             total = portable.rounded(combine(outputs[position], (0, 2)), dtype)
             outputs[position] = total.as_strided(shape, strides)
-        return outputs
+        return outputs[: self._count]
 
 
 def current(device: torch.device) -> Any:

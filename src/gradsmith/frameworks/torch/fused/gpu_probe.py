@@ -12,18 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradsmith.compiler.graph import Graph, Scan, walk
+from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.compiler.primitives import PRIMITIVES
-from gradsmith.compiler.simplify import lower
 from gradsmith.frameworks.torch import portable
 from gradsmith.frameworks.torch.fused import bits
 from gradsmith.frameworks.torch.fused.buffers import Allocation
 from gradsmith.frameworks.torch.fused.gpu_launch import Queued
 from gradsmith.frameworks.torch.tensors import DTYPES
-from gradsmith.kernels.gpu import rows
+from gradsmith.kernels.gpu import rows, text
 from gradsmith.kernels.gpu.grid import AnyGrid
 from gradsmith.kernels.gpu.scans import ScanGrid
-from gradsmith.kernels.gpu.text import DIALECT
 from gradsmith.kernels.layout import Access, Frame, Kind
 from gradsmith.runtime.scans.stepping import Stepper
 
@@ -38,8 +36,7 @@ _SHARE_OF_OUTLIERS = 0.02
 def mismatch(graph: Graph, grid: AnyGrid, start: "Start", device: torch.device) -> str | None:
     """How the kernel differs from the portable path on the sample `grid`, if it does."""
     queued = Queued(start, grid, [_allocation(access, grid) for access in grid.outputs], device)
-    is_scan = isinstance(graph, Scan)
-    is_exact = _is_exact(graph.step if isinstance(graph, Scan) else graph)
+    is_scan, is_exact = isinstance(graph, Scan), _is_exact(graph)
     random = np.random.default_rng(0)
     # Most functions are finite in (0, 1). One NaN hides a whole sum, so sums get a round without edges.
     has_sums = bool(grid.key.groups) or any(grid.partial_shape(access) for access in grid.outputs)
@@ -72,7 +69,9 @@ def _expected(graph: Graph, grid: AnyGrid, values: Sequence[Any], device: torch.
     if isinstance(grid, ScanGrid):
         assert isinstance(graph, Scan)
         outer, steps, inner = grid.shape
-        stepper = Stepper(graph.changed(axis=-2), lambda step, given: evaluate(step, given, outer, 1, inner))
+        history = graph.history and (graph.history[0].changed(axis=-2), graph.history[1])
+        scan = graph.changed(axis=-2, history=history)
+        stepper = Stepper(scan, lambda step, given: evaluate(step, given, outer, 1, inner))
         return stepper.run(shaped(outer, -1, inner), steps, lambda results: torch.cat(results, 1))
     if isinstance(grid, rows.RowGrid):
         return evaluate(rows.on_matrix(graph, grid.key.groups), shaped(*grid.shape), *grid.shape)
@@ -80,9 +79,8 @@ def _expected(graph: Graph, grid: AnyGrid, values: Sequence[Any], device: torch.
 
 
 def _is_exact(graph: Graph) -> bool:
-    """torch 2.13's own `sqrt` is not always correctly rounded."""
-    used = {node.op for node in walk(lower(graph, DIALECT.templates).outputs) if node.args}
-    return "sqrt" not in used and all(PRIMITIVES[name].exact for name in used)
+    """Whether both paths must give the same bits. torch 2.13's `sqrt` is not always correctly rounded."""
+    return all(name != "sqrt" and PRIMITIVES[name].exact for name in text.operations(graph))
 
 
 def _allocation(access: Access, grid: AnyGrid) -> Allocation:
