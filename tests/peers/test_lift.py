@@ -13,7 +13,6 @@ REFUSED = {
     "snntorch.StateQuant": "`index`",
     "snntorch.SpikeTime.FirstSpike": "`transpose`",
     "snntorch.SpikeTime.MultiSpike": "`transpose`",
-    "spikingjelly.LeakyIntegratorStep": "`__rshift__`",
     "spikingjelly.DSRIFNode.DSRIFFunction": "`select`",
     "spikingjelly.DSRLIFNode.DSRLIFFunction": "`select`",
 }

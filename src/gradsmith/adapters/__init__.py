@@ -23,7 +23,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 
 from gradsmith.adapters.checking import Forward, Function, Job, Opened, RuleCall, StandIns, Transform
-from gradsmith.adapters.fusing import Attributes, Finish, Swapped
+from gradsmith.adapters.fusing import Attributes, Finish
 from gradsmith.adapters.lifting import Branches, BranchTrace
 from gradsmith.adapters.models import Around, Array, Member, NoiseSource, Roots, Types, Unreadable
 from gradsmith.adapters.undo import Undo
@@ -345,7 +345,7 @@ class Fuser(Interceptor, Protocol):
     lifter: Lifter
 
     def attributes(self, module: Any) -> Attributes: ...
-    def set_forward(self, module: Any, forward: Swapped | None) -> None: ...
+    def set_forward(self, module: Any, forward: Callable[..., Any] | None) -> None: ...
     def intercept_forward(self, module: Any, around: Around, undo: Undo) -> None: ...
 
     def isolate(self, modules: Sequence[Any], undo: Undo) -> None:

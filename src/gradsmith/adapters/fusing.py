@@ -26,9 +26,3 @@ class Finish(Protocol):
     def dtype_name(self) -> str: ...
 
     def __call__(self, result: Any) -> Any: ...
-
-
-class Swapped(Protocol):
-    """A forward that stands in for a module's own."""
-
-    def for_copy(self, module: Any) -> "Swapped": ...

@@ -33,9 +33,9 @@ class Inexpressible(Exception):
 
 @dataclass
 class Branches:
-    """One way through the subject's branches on its scalars, and how the tracer is to read it."""
+    """The settings of one trace: a way through the subject's `if`s on scalars, and how to read the code."""
 
-    # For each tensor that the subject is given.
+    # A leaf for each tensor that the subject is given.
     leaves: Sequence[Node]
     # Those that are one number, and so may decide a branch.
     scalars: frozenset[Node]
@@ -45,7 +45,10 @@ class Branches:
     modules: Sequence[dict[str, Any]] = ()
     # Whether an int that equals the length of a reduction is taken to be that length.
     counts: bool = False
-    # Whether the formulas need to hold only for these shapes and dtypes. Every operator must then have one.
+    # Whether a reduction's axes are counted from the last, however the code has named them.
+    from_the_end: bool = False
+    # Whether the formulas are to replace the code for these shapes and dtypes alone, as in `gs.fuse`. The
+    # code may then do nothing that they do not.
     is_literal: bool = False
     # The tracer adds to these two, and all ways share them: a leaf for each result's gradient, and the
     # shape in which a movable leaf is used. A trace during which `shapes` grows is void.
@@ -83,7 +86,7 @@ class Cut(NamedTuple):
     arriving: Node
     # A leaf for each gradient that the rule returns, and its formula in `dy`.
     answers: dict[Node, Node]
-    # Those that the rule's own value is known to depend on.
+    # The subject's leaves that the rule's own value is known to depend on.
     leaves: frozenset[Node]
 
 
@@ -95,10 +98,12 @@ class BranchTrace(NamedTuple):
     gradients: dict[int, Node]
     # In the order in which backward meets them.
     cuts: list[Cut]
-    # The positions of the tensors that forward overwrites.
+    # The positions of the tensors that forward or backward overwrites.
     changed: list[int]
     # What was taken on trust, and is the likely cause if the result turns out to differ.
     doubts: list[Inexpressible]
+    # Where the code has taken values out of a tensor in a way that the formulas do not follow.
+    unseen: list[Inexpressible]
     # Where a gradient goes to one of several equal extremes. The formulas share it among them.
     ties: list[Inexpressible]
     # Each Python number that the code computes with, and the error to raise if it follows a tensor's size.

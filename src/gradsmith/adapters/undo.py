@@ -108,7 +108,7 @@ def refill(container: Any, content: Any) -> None:
     # Only what has changed, since some containers are frozen.
     if _identities(container) != _identities(content):
         container.clear()
-        (container.extend if isinstance(container, list) else container.update)(content)
+        (container.extend if hasattr(container, "extend") else container.update)(content)
 
 
 def _identities(container: Any) -> list[int]:

@@ -64,14 +64,22 @@ def test_a_sum_that_is_then_clipped():
     assert_same(gs.lift(original, randn(5, 6), randn(5, 1)), original, randn(7, 3), randn(7, 1))
 
 
-@pytest.mark.parametrize("shape", [(3, 4), (4,), ()])
-def test_a_nonlinear_rule_sees_its_gradient_summed(shape):
+@pytest.mark.parametrize(("shape", "reduces"), [((3, 4), False), ((4,), False), ((), False), ((3, 4), True)])
+def test_a_nonlinear_rule_sees_its_gradient_summed(shape, reduces):
     def scaled(x, s):
+        x = x - x.amax(-1, keepdim=True) / 4 if reduces else x
         return x * sound.LowerBound.apply(s * 2, torch.tensor(0.11)) + s
 
     op = gs.lift(scaled, X, torch.full(shape, 0.3))
     for other in ((8,), (5, 1), (2, 5, 8)):
         assert_same(op, scaled, LONGER, randn(*other) * 0.2)
+
+
+def test_a_nonlinear_rule_on_a_statistic():
+    def scaled(x):
+        return x / sound.LowerBound.apply(x.abs().mean(-1, keepdim=True), torch.tensor(0.8))
+
+    assert_same(gs.lift(scaled, X), scaled, LONGER)
 
 
 def test_cancellation_is_no_mismatch():
@@ -98,6 +106,28 @@ def test_an_int_that_python_needs_is_fixed():
     for call in (lambda: op(X, 4), lambda: op(X, n=4), lambda: op.vjp(1.0, X, 4)):
         with pytest.raises(gs.GradsmithError, match="was lifted for `n=3`, and got 4"):
             call()
+
+
+def test_an_int_that_is_looked_up_is_fixed():
+    op = gs.lift(lambda x, bits: x * {8: 2.0}.get(bits, 7.0), X, 3)
+    assert op(1.0, 3) == 7
+    with pytest.raises(gs.GradsmithError, match="was lifted for `bits=3`, and got 8"):
+        op(1.0, 8)
+
+
+@pytest.mark.parametrize(
+    ("original", "words"),
+    [
+        (lambda x, s: x if torch.equal(s, torch.tensor(7.7)) else x * s, "uses `equal`"),
+        (lambda x, s: x * (2 if s.tolist() == 7.7 else s), r"outside torch \(`tolist`\)"),
+        (lambda x, s: x * (2 if len((x == 7.7).nonzero()) else s), "uses `nonzero`"),
+        (lambda x, s: x.sin() if x.dim() == 4 else x * s, "something else when its input has more axes"),
+    ],
+)
+def test_a_branch_that_no_probe_takes_is_pointed_out(original, words):
+    with pytest.warns(UserWarning, match=words):
+        gs.lift(original, X, torch.tensor(2.0))
+    assert "shape" not in vars(torch.Tensor)
 
 
 def test_a_flag_whose_other_branch_does_not_lift_is_fixed_and_others_are_not():
@@ -180,6 +210,9 @@ def centred_groups(x):
         lambda x: x / (x.var(-1, keepdim=True) + 1),
         lambda x: functional.normalize(x, dim=-1),
         lambda x: x.softmax(-1),
+        lambda x: functional.rms_norm(x, x.shape[-1:], eps=1e-3),
+        lambda x: functional.layer_norm(x, x.shape[-1:]),
+        lambda x: x * x[x > 0].square().sum() / ((x > 0).sum() + 1),
         function(torch.clone, lambda dy, x: dy - dy.sum()).apply,
         int4,
         centred_groups,
@@ -221,7 +254,7 @@ def test_what_the_op_does_otherwise_is_pointed_out():
 
     with pytest.warns(UserWarning, match="to one of several equal elements.*shares it evenly"):
         assert_same(gs.lift(by_rows, X), by_rows, LONGER)
-    with pytest.warns(UserWarning, match="other axes when its input has more"):
+    with pytest.warns(UserWarning, match="other axes when its input has more axes"):
         gs.lift(lambda x: (x.flatten(1) - x.flatten(1).mean(1, keepdim=True)).view_as(x), LONGER)
 
 

@@ -1,6 +1,7 @@
 import inspect
 import math
 import pickle
+import random
 from math import tanh
 
 import numpy as np
@@ -182,6 +183,8 @@ def test_keyword_only_numbers_are_options_and_a_str_is_fixed():
         *(nn.Softshrink(), nn.Softsign(), functional.leaky_relu, torch.tanh, in_place, sound.InPlaceRelu),
         lambda x: x + (x.round(decimals=1) - x).detach(),
         lambda x: x.int().float() + x % 0.75 + torch.div(x, 0.3, rounding_mode="floor"),
+        lambda x: x + (x.int() >> 1) + torch.copysign(x.cos(), -x),
+        lambda x: x + (x.abs().clamp(max=20).byte() * 40 - 3),
         lambda x: gs.ops.spike_atan(x) * torch.tensor(3.0),
     ],
     ids=lambda one: getattr(one, "__name__", None) or str(one),
@@ -226,6 +229,10 @@ CAPTURED = torch.arange(4.0)
         (lambda x: x.flip(0), (), "uses `flip`"),
         (lambda x: x.t() + x, (), "uses `t`"),
         (lambda x: torch.lgamma(x), (), "uses `lgamma`"),
+        (lambda x: x * (0 if random.random() < 0.01 else 2), (), "draws from `random`"),
+        (lambda x: x * (2 if len(x[x > 20]) else 3), (), r"counts the elements.*test_lift.py:\d+"),
+        (lambda x: x * float(x.detach().numpy().max()), (), r"outside torch \(`numpy`\).*test_lift.py:\d+"),
+        (lambda x, a: x * {1.5: 2}.get(a, 7), (X, 3.0), "looks a scalar up in a dict"),
         (lambda x: x * CAPTURED, (X,), "no argument, parameter or buffer"),
         (
             function(lambda x: torch.from_numpy(x.detach().numpy() * 2), lambda dy, x: dy),

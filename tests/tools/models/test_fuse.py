@@ -4,6 +4,7 @@ import pickletools
 import zipfile
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
 from gradsmith.frameworks.torch.fused import launch
-from gradsmith.tools.fuse import kernels, search
+from gradsmith.tools.fuse import kernels, search, trials
 from gradsmith.tools.fuse.forward import LAST_GAP
 from tests.tools.check import sound
 from tests.tools.check.corpus import randn
@@ -24,6 +25,7 @@ SHIFT = 0.5
 def _any_gain(monkeypatch):
     """Speed belongs to the benchmarks."""
     monkeypatch.setattr(search, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(trials, "_MOST_ROUNDS", 1)
 
 
 class Norm(nn.Module):
@@ -88,7 +90,7 @@ def test_the_largest_modules_are_fused_and_the_model_stays_itself(pair):
     assert kernel_calls(model, twin) == 2
     assert repr(model) == repr(twin)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert "It uses `t`" in str(report)
+    assert "It multiplies matrices" in str(report)
     report.undo()
     assert kernel_calls(model, twin) == 0
     assert [vars(one).keys() for one in model] == [vars(one).keys() for one in twin]
@@ -253,7 +255,7 @@ def test_a_nonlinear_rule_on_a_parameter_and_several_results():
 def test_a_kernel_that_differs_is_not_used():
     class Outside(nn.Module):
         def forward(self, x):
-            return x * 2 + float(x.detach().numpy().max())
+            return x * 2 + float(np.from_dlpack(x.detach()).max())
 
     model = nn.Sequential(Outside(), nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.ReLU(inplace=True))
     report = gs.fuse(model, X)

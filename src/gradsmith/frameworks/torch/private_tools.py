@@ -53,7 +53,13 @@ def for_check() -> None:
 
 
 def for_lift() -> None:
-    _require("`gs.lift`", {"_C._autograd._get_sequence_nr": _numbers_the_next_node})
+    _require(
+        "`gs.lift`",
+        {
+            "_C._autograd._get_sequence_nr": _numbers_the_next_node,
+            "_C._has_storage": lambda ask: ask(_leaf()),
+        },
+    )
 
 
 def for_fuse() -> None:

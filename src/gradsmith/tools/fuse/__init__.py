@@ -16,7 +16,7 @@ from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.fuse.forward import FusedForward
 from gradsmith.tools.fuse.report import FuseReport
-from gradsmith.tools.fuse.search import Arguments, Search
+from gradsmith.tools.fuse.search import FirstCall, Search
 from gradsmith.tools.model.tree import Tree, tree_of
 
 
@@ -49,10 +49,12 @@ def fuse(model: Any, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Fus
     return FuseReport(type(model).__name__, search.fused, search.left)
 
 
-def _first_calls(tree: Tree[Fuser], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Arguments]:
+def _first_calls(tree: Tree[Fuser], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, FirstCall]:
     """The arguments that each module first gets. The run leaves the model and its inputs as they were."""
     adapter = tree.adapter
-    calls: dict[str, Arguments] = {}
+    calls: dict[str, FirstCall] = {}
+    # For every call: the module's name, its largest argument, and how often that had been written.
+    versions: list[tuple[str, Any, int]] = []
     # Several modules are given the same tensor. The original is kept so that its identity is not used again.
     copies: dict[tuple[int, int], tuple[Any, Any]] = {}
 
@@ -65,7 +67,14 @@ def _first_calls(tree: Tree[Fuser], args: tuple[Any, ...], kwargs: Mapping[str, 
 
     def note(name: str, real: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name not in calls:
-            calls[name] = tuple(map(copied, args)), {key: copied(value) for key, value in kwargs.items()}
+            calls[name] = FirstCall(
+                tuple(map(copied, args)), {key: copied(one) for key, one in kwargs.items()}
+            )
+        tensors = [one for one in (*args, *kwargs.values()) if adapter.layout(one)]
+        largest = max(map(adapter.size, tensors), default=0)
+        versions.extend(
+            (name, one, adapter.version_of(one)) for one in tensors if adapter.size(one) == largest
+        )
         return real(*args, **kwargs)
 
     with Undo() as undo:
@@ -74,4 +83,5 @@ def _first_calls(tree: Tree[Fuser], args: tuple[Any, ...], kwargs: Mapping[str, 
         for name, module in tree.modules.items():
             adapter.intercept_forward(module, partial(note, name), undo)
         tree.model(*map(adapter.scratch, args), **{key: adapter.scratch(one) for key, one in kwargs.items()})
-    return calls
+    overwritten = {name for name, tensor, version in versions if adapter.version_of(tensor) != version}
+    return {name: call._replace(is_overwritten=name in overwritten) for name, call in calls.items()}

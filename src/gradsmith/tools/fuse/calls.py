@@ -72,13 +72,12 @@ class Call:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     @contextmanager
-    def aside(self, wanted: Sequence[int] = (), data: Any = None) -> Iterator[list[Any]]:
-        """Copies of the tensors, with the module's own in their places. `data` replaces that argument."""
+    def aside(self, wanted: Sequence[int] = (), values: Sequence[Any] = ()) -> Iterator[list[Any]]:
+        """A block with copies of the tensors, or of `values`. The module has them in place of its own."""
         with _ASIDE, Undo() as undo:
             self.adapter.step_aside(undo)
             tensors = [
-                self.adapter.stand_in(one if data is None or i != self.data else data, i in wanted)
-                for i, one in enumerate(self.tensors)
+                self.adapter.stand_in(one, i in wanted) for i, one in enumerate(values or self.tensors)
             ]
             for table in self.snapshot.tables:
                 undo.callback(refill, table, copy.copy(table))
@@ -88,16 +87,16 @@ class Call:
             yield tensors
 
     def read(self, wanted: Sequence[int]) -> Reading:
-        """Raises `Inexpressible` unless the call is a function that an op can compute."""
+        """Traces the call. It raises `Inexpressible` unless an op can do all that the call does."""
         leaves = [leaf(name) for name in self.names]
         others = frozenset(node for position, node in enumerate(leaves) if position != self.data)
         scalars = frozenset(node for node, size in zip(leaves, self.sizes, strict=True) if size == 1) & others
         outcomes: list[tuple[type | None, axes.Shape, list[Any]]] = []
 
         def forward(tensors: Sequence[Any]) -> list[Any]:
-            before = self.snapshot.identities()
+            before = self.snapshot.all_identities()
             result = self.own_code(tensors)
-            if self.snapshot.identities() != before:
+            if self.snapshot.all_identities() != before:
                 raise Inexpressible(_STATEFUL)
             container = type(result) if type(result) in (tuple, list) and result else None
             results = list(result) if container else [result]
@@ -110,7 +109,11 @@ class Call:
 
         def run(way: Branches) -> BranchTrace:
             with self.aside() as tensors:
-                return self.adapter.lifter.trace(forward, tensors, wanted, way)
+                before = self.snapshot.all_identities()
+                trace = self.adapter.lifter.trace(forward, tensors, wanted, way)
+                if self.snapshot.all_identities() != before:
+                    raise Inexpressible(f"{_STATEFUL} in backward")
+                return trace
 
         traced = explore(run, Branches(leaves, scalars, others, is_literal=True))
         if changed := traced.notes.changed:

@@ -1,8 +1,9 @@
 """The forward of a fused module. It runs a kernel only for calls that it has seen to equal that kernel."""
 
-import inspect
+import copy
 from collections.abc import Hashable
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 from gradsmith.adapters import Fuser
 from gradsmith.adapters.lifting import Inexpressible
@@ -10,6 +11,7 @@ from gradsmith.errors import GradsmithError, warn
 from gradsmith.tools.fuse.calls import Call
 from gradsmith.tools.fuse.kernels import Fitted, Kernel, listed
 from gradsmith.tools.fuse.snapshot import PLAIN, Snapshot
+from gradsmith.tools.lift.exploring import refusing_python_noise
 
 # The calls between two comparisons with the module's own code. The gap doubles from the first to the last.
 FIRST_GAP, LAST_GAP = 4, 100
@@ -18,13 +20,18 @@ _MOST_STATES, _MOST_KINDS, _MOST_MISSES = 16, 256, 8
 
 
 class FusedForward:
-    """The callable that a fused module has as its `forward`."""
+    """The callable that a fused module has as its `forward`.
+
+    A kind of call is a set of layouts, plain arguments and modes. Each new kind is traced once.
+    """
 
     def __init__(self, name: str, module: Any, kernel: Kernel, adapter: Fuser):
         self._name, self._module, self._kernel, self._adapter = name, module, kernel, adapter
         # By the module's settings: a snapshot that keeps them alive, and what to run for each kind of call.
         self._states: dict[Hashable, tuple[Snapshot, dict[Hashable, Fitted | None]]] = {}
         self._misses = 0
+        # Other code may have wrapped it, and then goes on calling it.
+        self._is_removed = False
         self._current: tuple[Snapshot, dict[Hashable, Fitted | None] | None] | None = None
         self.schedule_checks(FIRST_GAP)
 
@@ -35,15 +42,29 @@ class FusedForward:
         """Decides now what a call like this one will run."""
         self._choice(args, kwargs)
 
-    def for_copy(self, module: Any) -> "FusedForward":
-        return FusedForward(self._name, module, self._kernel, self._adapter)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
+        twin = FusedForward(self._name, copy.deepcopy(self._module, memo), self._kernel, self._adapter)
+        twin._is_removed = self._is_removed
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise GradsmithError(
+            f"Something holds the forward of the fused `{self._name}`, which cannot be pickled.\n"
+            f"Save the `state_dict()`, or call `undo()` on what `gs.fuse` returned before you take its "
+            f"forward."
+        )
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(type(self._module).forward.__get__(self._module))
+    def __wrapped__(self) -> Any:
+        return type(self._module).forward.__get__(self._module)
+
+    @property
+    def __code__(self) -> Any:
+        """The module's own code. `torch.export` and others read a forward's parameters from it."""
+        return self.__wrapped__.__code__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._adapter.is_plain():
+        if self._adapter.is_plain() and not self._is_removed:
             tensors, fitted = self._choice(args, kwargs)
             if fitted is not None:
                 result = fitted(tensors)
@@ -68,10 +89,14 @@ class FusedForward:
         kind = layouts, self._adapter.mode(tensors[0]), *plain, *kwargs
         if (fitted := kinds.get(kind)) is not None:
             self._until_check -= 1
-            if self._until_check <= 0 and self._adapter.backward_pass() is None:
+            # Where kinds take turns, the module's own count could always run out on the same one.
+            fitted.unchecked += 1
+            is_due = self._until_check <= 0 or fitted.unchecked >= LAST_GAP
+            if is_due and self._adapter.backward_pass() is None:
+                fitted.unchecked = 0
                 fitted = self._checked(snapshot, args, kwargs)
         elif kind not in kinds and len(kinds) < _MOST_KINDS and self._misses < _MOST_MISSES:
-            fitted = kinds[kind] = self._fitted(snapshot, args, kwargs)
+            fitted = kinds[kind] = self._fitted(snapshot, args, kwargs, is_new=True)
             if fitted is None:
                 # The cause may be one that no guard sees, and then it affects the other kinds too.
                 self._misses, self._until_check = self._misses + 1, 0
@@ -81,14 +106,18 @@ class FusedForward:
         """The module as it is now, and its kinds of call, unless it has to run its own code."""
         snapshot = Snapshot(self._module, self._adapter)
         is_known = snapshot.state in self._states
-        if snapshot.has_inner_hooks or (not is_known and len(self._states) == _MOST_STATES):
+        if snapshot.obstacles or (not is_known and len(self._states) == _MOST_STATES):
             return snapshot, None
         return snapshot, self._states.setdefault(snapshot.state, (snapshot, {}))[1]
 
-    def _fitted(self, snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fitted | None:
+    def _fitted(
+        self, snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool = False
+    ) -> Fitted | None:
         try:
             call = Call(self._module, args, kwargs, snapshot, self._adapter)
-            return self._kernel.fitted(call, call.read(call.wanted()))
+            # Another thread's draw looks the same, and must not unfuse a module.
+            with refusing_python_noise() if is_new else nullcontext():
+                return self._kernel.fitted(call, call.read(call.wanted()))
         except Inexpressible:
             return None
 
@@ -112,8 +141,10 @@ class FusedForward:
         )
 
     def install(self) -> None:
+        self._is_removed = False
         self._adapter.set_forward(self._module, self)
 
     def remove(self) -> None:
+        self._is_removed = True
         if vars(self._module).get("forward") is self:
             self._adapter.set_forward(self._module, None)

@@ -1,7 +1,7 @@
 """The op that takes a module's place, and its fitting to one kind of call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsmith.adapters import axes
 from gradsmith.compiler.graph import leaves_of
@@ -27,6 +27,7 @@ class Kernel:
         self.has_second_derivative: bool | None = None
 
     def fitted(self, call: Call, reading: Reading) -> "Fitted | None":
+        """What to run for this kind of call, or None if its formulas or its result's shape are others."""
         is_same = all(self._formulas.get(name, 0) == one for name, one in reading.formulas.items())
         if not is_same or not set(call.names).issuperset(self.inputs):
             return None
@@ -35,18 +36,36 @@ class Kernel:
         own = (call.adapter.shape_of(call.tensors[position]) for position in positions)
         if axes.joined(used or stored for used, stored in zip(shapes, own, strict=True)) != reading.shape:
             return None
-        return Fitted(self, list(zip(positions, shapes, strict=True)), reading)
+        # The kernel's backward reads its inputs, where the module's may have kept only what it made of them.
+        # So an observer that then updates a scale in place would change the gradient.
+        largest = max(call.sizes) if call.wanted() else 0
+        copies = [call.sizes[position] < largest for position in positions]
+        return Fitted(self, list(map(_Input, positions, shapes, copies)), reading)
+
+
+class _Input(NamedTuple):
+    """Where an input of the op comes from: one of the call's tensors, reshaped and copied if need be."""
+
+    position: int
+    shape: axes.Shape | None
+    is_copied: bool
+
+    def of(self, tensors: Sequence[Any]) -> Any:
+        tensor = tensors[self.position].clone() if self.is_copied else tensors[self.position]
+        return tensor.reshape(self.shape) if self.shape else tensor
 
 
 class Fitted:
     """A function from a call's tensors to what the module would return."""
 
-    def __init__(self, kernel: Kernel, inputs: list[tuple[int, axes.Shape | None]], reading: Reading):
+    def __init__(self, kernel: Kernel, inputs: list[_Input], reading: Reading):
         self._op, self._inputs = kernel.op, inputs
         self._container, self._finishes = reading.container, reading.finishes
+        # Its calls since it was last compared with the module's own code.
+        self.unchecked = 0
 
     def __call__(self, tensors: Sequence[Any]) -> Any:
-        results = self._op(*[tensors[i].reshape(shape) if shape else tensors[i] for i, shape in self._inputs])
+        results = self._op(*[one.of(tensors) for one in self._inputs])
         if self._container is None:
             return self._finishes[0](results)
         pairs = zip(self._finishes, results if type(results) is tuple else (results,), strict=True)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsmith.adapters import Fuser
 from gradsmith.adapters.lifting import Inexpressible
@@ -13,18 +13,26 @@ from gradsmith.tools.fuse.forward import FIRST_GAP, FusedForward
 from gradsmith.tools.fuse.kernels import Kernel
 from gradsmith.tools.fuse.report import Fused, LeftAlone
 from gradsmith.tools.fuse.snapshot import Snapshot
-from gradsmith.tools.lift.exploring import place_of
+from gradsmith.tools.lift.exploring import place_of, refusing_python_noise
 from gradsmith.tools.model.tree import Tree, joined, label
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # A smaller gain could be chance.
 _LEAST_GAIN = 1.15
 
 
-class Search:
-    """Its results are `fused`, whose forwards are yet to be installed, and `left`."""
+class FirstCall(NamedTuple):
+    """Copies of the arguments that a module first got in the model's run."""
 
-    def __init__(self, tree: Tree[Fuser], calls: Mapping[str, Arguments]):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    # Whether the model went on to overwrite the largest argument of this call or a later one.
+    is_overwritten: bool = False
+
+
+class Search:
+    """A finished search, with its results in `fused` and `left`. It has installed no forward yet."""
+
+    def __init__(self, tree: Tree[Fuser], calls: Mapping[str, FirstCall]):
         self._tree, self._adapter, self._calls = tree, tree.adapter, calls
         self.fused: list[Fused] = []
         self.left: list[LeftAlone] = []
@@ -52,14 +60,20 @@ class Search:
     def _examined(self, name: str, module: Any) -> Fused:
         if "forward" in vars(module):
             raise Inexpressible("has a `forward` that other code has put on it")
-        if (snapshot := Snapshot(module, self._adapter)).has_inner_hooks:
-            raise Inexpressible("has a hook on a module inside it")
-        call = Call(module, *self._calls[name], snapshot, self._adapter)
+        if (snapshot := Snapshot(module, self._adapter)).obstacles:
+            raise Inexpressible(snapshot.obstacles[0])
+        args, kwargs, is_overwritten = self._calls[name]
+        call = Call(module, args, kwargs, snapshot, self._adapter)
         if not call.tensors:
             raise Inexpressible("reads no tensor")
-        wanted, reading = _widest(call)
+        with refusing_python_noise():
+            wanted, reading = _widest(call)
         if reading.traced.notes.operators < 2 or any(one.op == "leaf" for one in reading.traced.values):
             raise Inexpressible("runs one operator at most, or returns a tensor as it is")
+        if is_overwritten and call.wanted():
+            raise Inexpressible(
+                "has an input that is later overwritten, and a kernel's backward would read it"
+            )
         formulas = tuple(reading.formulas.items())
         key = formulas, *map(self._adapter.layout, call.tensors)
         if formulas not in self._kernels:
@@ -74,13 +88,13 @@ class Search:
                 self._verdicts[key] = Inexpressible(f"gives an op that fails: {str(error).splitlines()[0]}")
         if isinstance(verdict := self._verdicts[key], Inexpressible):
             raise verdict
-        forward.expect(*self._calls[name])
+        forward.expect(args, kwargs)
         forward.schedule_checks(FIRST_GAP)
         return Fused(name, type(module).__name__, verdict, forward)
 
 
 def _widest(call: Call) -> tuple[list[int], Reading]:
-    """With a gradient for every float argument, if the module has those."""
+    """The positions that get a gradient, and their reading. They include every float argument if they can."""
     every, needed = call.wanted(every_argument=True), call.wanted()
     reading = call.read(needed)
     if every != needed and reading.traced.notes.operators > 1:

@@ -15,6 +15,8 @@ from gradsmith.tools.fuse.kernels import Fitted, listed
 
 # From a call's tensors to what the module returns.
 Function = Callable[[Sequence[Any]], Any]
+# What the kernel and the module gave on one probe.
+_Pair = tuple[list[Array], list[Array]]
 # The share of elements that may differ outright: a statistic's last bit can move one across a step.
 _STRAYS = 1e-4
 _FEWEST_ROUNDS, _MOST_ROUNDS, _SECONDS = 5, 30, 0.1
@@ -30,16 +32,7 @@ class Times(NamedTuple):
 
 def verify(call: Call, fitted: Fitted, wanted: Sequence[int]) -> None:
     """Compares values and gradients: on the recorded data, on round numbers, and on larger ones."""
-    pairs = []
-    for data in _probes(call):
-        try:
-            expected = _outcome(call, call.own_code, wanted, data)
-        except Exception:
-            # A module may refuse values outside its domain, but not those that it has been given.
-            if data is None:
-                raise
-        else:
-            pairs.append((_outcome(call, fitted, wanted, data), expected))
+    pairs = _outcomes(call, fitted, wanted, order=1)
     if (index := _first_difference(call, pairs)) is not None:
         results = len(pairs[0][0]) - len(wanted)
         what = "value" if index < results else f"gradient of `{call.names[wanted[index - results]]}`"
@@ -47,15 +40,15 @@ def verify(call: Call, fitted: Fitted, wanted: Sequence[int]) -> None:
 
 
 def has_second_derivative(call: Call, fitted: Fitted, wanted: Sequence[int]) -> bool:
+    """Whether the kernel's second derivative is the module's, on the same probes."""
     try:
-        got, expected = (_outcome(call, one, wanted, None, order=2) for one in (fitted, call.own_code))
+        return _first_difference(call, _outcomes(call, fitted, wanted, order=2)) is None
     except Exception:  # The module may have none.
         return False
-    return _first_difference(call, [(got, expected)]) is None
 
 
 def times(call: Call, forward: FusedForward) -> Times:
-    """The least of interleaved rounds. The fused time has its guards, and its share of the later checks."""
+    """The best times of interleaved rounds. The fused one includes its guards and a share of later checks."""
     adapter, wanted = call.adapter, call.wanted()
     # This is timed once, so other processes must not count.
     start = time.thread_time()
@@ -80,13 +73,39 @@ def times(call: Call, forward: FusedForward) -> Times:
     return Times(min(samples[0]), min(samples[1]) + check / LAST_GAP)
 
 
-def _probes(call: Call) -> Iterator[Any]:
-    yield None
-    if call.data is not None and "float" in (dtype := call.adapter.dtype_of(data := call.tensors[call.data])):
-        values = call.adapter.array(data)
-        drawn = np.random.default_rng(0).standard_normal(values.shape, np.float32) * 3 * (values.std() or 1)
-        for probe in (np.resize(_ROUND_VALUES, values.shape), drawn):
-            yield call.adapter.tensor(probe, dtype, data)
+def _probes(call: Call) -> Iterator[list[Any]]:
+    """Values for the call's tensors: its own, then round data, and then random data with moved parameters."""
+    adapter, generator = call.adapter, np.random.default_rng(0)
+
+    def with_values(values: dict[int, Array]) -> list[Any]:
+        return [
+            adapter.tensor(values[i], adapter.dtype_of(one), one) if i in values else one
+            for i, one in enumerate(call.tensors)
+        ]
+
+    yield call.tensors
+    # A parameter that starts at 0 or 1 would hide the terms that it takes part in.
+    learned = {i: adapter.array(call.tensors[i]) for i in call.wanted() if i != call.data}
+    moved = {i: values + generator.uniform(0.1, 0.6, values.shape) for i, values in learned.items()}
+    if call.data is not None and "float" in adapter.dtype_of(call.tensors[call.data]):
+        data = adapter.array(call.tensors[call.data])
+        yield with_values({call.data: np.resize(_ROUND_VALUES, data.shape)})
+        moved[call.data] = generator.standard_normal(data.shape, np.float32) * 3 * (data.std() or 1)
+    yield with_values(moved)
+
+
+def _outcomes(call: Call, fitted: Fitted, wanted: Sequence[int], order: int) -> list[_Pair]:
+    pairs = []
+    for values in _probes(call):
+        try:
+            expected = _outcome(call, call.own_code, wanted, values, order)
+        except Exception:
+            # A module may refuse values outside its domain, but not those that it has been given.
+            if values is call.tensors:
+                raise
+        else:
+            pairs.append((_outcome(call, fitted, wanted, values, order), expected))
+    return pairs
 
 
 def _upstream(call: Call, results: Sequence[Any]) -> list[Any]:
@@ -99,9 +118,12 @@ def _upstream(call: Call, results: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _outcome(call: Call, function: Function, wanted: Sequence[int], data: Any, order: int = 1) -> list[Array]:
+def _outcome(
+    call: Call, function: Function, wanted: Sequence[int], values: Sequence[Any], order: int
+) -> list[Array]:
+    """The results, and then the gradients of that order."""
     adapter = call.adapter
-    with call.aside(wanted, data) as tensors:
+    with call.aside(wanted, values) as tensors:
         adapter.seed(0)
         results, sources = listed(function(tensors)), [tensors[i] for i in wanted]
         gradients = adapter.gradients(results, sources, _upstream(call, results), order > 1)
@@ -110,8 +132,8 @@ def _outcome(call: Call, function: Function, wanted: Sequence[int], data: Any, o
         return [adapter.array(one) for one in (*results, *gradients)]
 
 
-def _first_difference(call: Call, pairs: Sequence[tuple[list[Array], list[Array]]]) -> int | None:
-    """`pairs` has what the kernel and the module gave on each probe."""
+def _first_difference(call: Call, pairs: Sequence[_Pair]) -> int | None:
+    """The position of the first array in which the kernel and the module differ, on any probe."""
     precision = 4 * max(EPSILON.get(call.adapter.dtype_of(one), 0) for one in call.tensors)
     for index, example in enumerate(pairs[0][1]):
         known = [np.abs(theirs[index][np.isfinite(theirs[index])]) for _, theirs in pairs]

@@ -82,7 +82,7 @@ def lift_with_state(subject: object, examples: Sequence[Any]) -> Lifted:
 
 
 def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Lifted, list[str]]:
-    """Also gives the warnings about where the op and the original may differ."""
+    """The op, and the warnings about where it and the original may differ."""
     original = parameters.in_full(original)
     lifted = attempting.verified(original, bench)
     conduct.check_overwrites(Probes(original), findings)
@@ -91,10 +91,16 @@ def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Lifted
         f"Use `amax` or `amin` in the original, which do the same."
         for tie in lifted.traced.notes.ties[:1]
     ]
-    if not attempting.holds_at_another_rank(original, lifted):
+    caveats += [
+        f"`{original.name}` {one.action}{place_of(one)}. The lifted op goes on as the example did there, "
+        f"whatever its input.\nUnless that is only a check or a log, compute it with torch's operators."
+        for one in lifted.traced.notes.unseen[:1]
+    ]
+    if not attempting.holds_at_other_ranks(original, lifted):
+        deed = "reduces over other axes" if lifted.traced.reduces else "computes something else"
         caveats.append(
-            f"`{original.name}` reduces over other axes when its input has more of them, and the lifted op "
-            f"does not.\nCall the op only with as many axes as the example has."
+            f"`{original.name}` {deed} when its input has more axes, and the lifted op does not.\n"
+            f"Call the op only with as many axes as the example has."
         )
     inputs = {original.slots[one.value.slot].name: one.name for one in lifted.listed if one.origin is None}
     shapes = {

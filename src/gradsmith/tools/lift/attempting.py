@@ -7,6 +7,7 @@ from itertools import zip_longest
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.compiler.graph import leaves_of
 from gradsmith.tools.check.opening import Bench
+from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.subject import Subject
 from gradsmith.tools.lift import building, parameters, resizing, tracing
 from gradsmith.tools.lift.exploring import Traced
@@ -15,7 +16,7 @@ from gradsmith.tools.lift.verifying import Differs, Verifier
 
 
 def verified(subject: Subject, bench: Bench) -> Verifier:
-    """Raises the error of the last attempt, in which no int can be at fault."""
+    """The first op that equals the subject. A refusal is that of the last attempt, with every int fixed."""
     tracing.check_results(subject)
     listed = parameters.of(subject)
     ints = tuple(one.name for one in listed if isinstance(one.value, numbers.Integral))
@@ -26,13 +27,11 @@ def verified(subject: Subject, bench: Bench) -> Verifier:
     return _Attempt(subject, parameters.pinned(listed, last), bench).verified()
 
 
-def holds_at_another_rank(subject: Subject, lifted: Verifier) -> bool:
-    if lifted.traced.reduces and (deeper := resizing.with_another_axis(subject)):
-        try:
-            lifted.compare(deeper)
-        except Inexpressible:
-            return False
-    return True
+def holds_at_other_ranks(subject: Subject, lifted: Verifier) -> bool:
+    # State that is lined up with an axis has its own warning, and noise takes many runs to compare.
+    if not lifted.traced.reduces and (lifted.traced.shapes or Probes(subject).is_random):
+        return True
+    return all(map(lifted.holds_for, resizing.with_more_axes(subject)))
 
 
 class _Attempt:
@@ -53,16 +52,27 @@ class _Attempt:
         larger = resizing.doubled(subject, used)
         second = tracing.trace(larger, self._listed)
         try:
-            return self._checked(second, subject, larger)
+            return self._at_any_rank(self._checked(second, subject, larger), larger, counts=False)
         except Differs:
             pairs = zip(first.notes.numbers, second.notes.numbers, strict=False)
             cause = next((error for (a, error), (b, _) in pairs if repr(a) != repr(b)), None)
             if cause is None:
                 raise
         with suppress(Inexpressible):
-            return self._checked(tracing.trace(larger, self._listed, counts=True), subject, larger)
+            lifted = self._checked(tracing.trace(larger, self._listed, counts=True), subject, larger)
+            return self._at_any_rank(lifted, larger, counts=True)
         cause.action = f"has a value that its trace does not give at other sizes: it {cause.action}"
         raise cause
+
+    def _at_any_rank(self, lifted: Verifier, larger: Subject, counts: bool) -> Verifier:
+        """The op, or a better one. Code such as `rms_norm` names the last axis by a number from the front."""
+        subject = self._subject
+        if lifted.traced.reduces and not holds_at_other_ranks(subject, lifted):
+            with suppress(Inexpressible):
+                traced = tracing.trace(larger, self._listed, counts, from_the_end=True)
+                if holds_at_other_ranks(subject, other := self._checked(traced, subject, larger)):
+                    return other
+        return lifted
 
     def _checked(self, traced: Traced, subject: Subject, larger: Subject | None = None) -> Verifier:
         listed = [one for one in self._listed if not self._is_in_the_way(one, traced)]

@@ -1,8 +1,13 @@
 """The tracing of code along every branch that its scalars can take, joined into one set of formulas."""
 
-from collections.abc import Callable
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from gradsmith.adapters import axes
 from gradsmith.adapters.lifting import SCALAR_FIX, Branches, BranchTrace, Inexpressible
@@ -19,16 +24,16 @@ _MOST_PATHS = 32
 class Traced(NamedTuple):
     """The formulas of a whole subject."""
 
-    # By the names of the op's parameters.
+    # The leaf of each of the op's parameters, by its name.
     leaves: dict[str, Node]
     dys: tuple[Node, ...]
     values: tuple[Node, ...]
     # By leaf: that of an input, or the `dy` of one of the `stages`.
     gradients: dict[Node, Node]
     stages: list[staging.Stage]
-    # For inputs that are reshaped before they broadcast.
+    # The shapes that inputs are given before they broadcast, for those that are reshaped.
     shapes: dict[str, axes.Shape]
-    # Its formulas are those from before the stages were split off.
+    # What else the trace has shown. Its formulas are those from before the stages were split off.
     notes: BranchTrace
 
     @property
@@ -42,7 +47,7 @@ class Traced(NamedTuple):
 
 
 def explore(run: Callable[[Branches], BranchTrace], way: Branches) -> Traced:
-    """`run` traces the code once, along the branches that it is given."""
+    """The formulas of all branches. `run` traces the code once, along the branches that it is given."""
     trace = _Explorer(run, way).settled()
     by_leaf = {way.leaves[position]: node for position, node in trace.gradients.items()}
     gradients, stages = staging.split(trace, by_leaf, way)
@@ -62,6 +67,17 @@ def explore(run: Callable[[Branches], BranchTrace], way: Branches) -> Traced:
     )
 
 
+@contextmanager
+def refusing_python_noise() -> Iterator[None]:
+    """A block in which a draw from `random` or `np.random` is refused. A trace would keep that one number."""
+    before = pickle.dumps((random.getstate(), np.random.get_state()))
+    yield
+    if pickle.dumps((random.getstate(), np.random.get_state())) != before:
+        raise Inexpressible(
+            "draws from `random` or `np.random`", "Draw with torch, or outside and pass that as an input."
+        )
+
+
 def place_of(error: Inexpressible) -> str:
     """The innermost line of the traced code that the error passed, in brackets."""
     # Frames beyond this file's belong to whoever called the tool.
@@ -78,7 +94,7 @@ class _Explorer:
         self._paths = 0
 
     def settled(self) -> BranchTrace:
-        """The search starts again whenever it learns the shape in which an input is used."""
+        """The joined trace. The search starts again whenever it learns that an input is reshaped."""
         while True:
             self._paths, known = 0, len(self._way.shapes)
             try:
@@ -147,6 +163,7 @@ def _joined(condition: Node, chosen: BranchTrace, otherwise: BranchTrace) -> Bra
         cuts,
         chosen.changed + otherwise.changed,
         chosen.doubts + otherwise.doubts,
+        chosen.unseen + otherwise.unseen,
         chosen.ties + otherwise.ties,
         chosen.numbers + otherwise.numbers,
         max(chosen.operators, otherwise.operators),

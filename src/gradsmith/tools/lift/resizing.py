@@ -1,6 +1,6 @@
 """A subject on examples of other sizes. They show whether its formulas hold beyond the example's shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,7 @@ def lined_up(stored: Shape, used: Shape | None) -> Shape:
 
 
 def doubled(subject: Subject, used: Mapping[int, Shape]) -> Subject:
-    """Twice as long on each axis where it takes that. `used` has the shapes that it gives to its state."""
+    """The subject, twice as long on each axis that allows it. `used` has the shapes it gives its state."""
     if (data := subject.data) is None:
         return subject
     for axis in range(-subject.slots[data].example.ndim, 0):
@@ -33,17 +33,20 @@ def doubled(subject: Subject, used: Mapping[int, Shape]) -> Subject:
     return subject
 
 
-def with_another_axis(subject: Subject) -> Subject | None:
+def with_more_axes(subject: Subject) -> Iterator[Subject]:
+    """The subject at each higher rank that it takes: one more axis, and further ones up to five in all."""
     if subject.data is None:
-        return None
+        return
     shape = subject.slots[subject.data].example.shape
-    slots = [
-        slot._replace(example=_with_second_half(slot, (1, *shape), 0))
-        if slot.example.shape == shape and not slot.is_state
-        else slot
-        for slot in subject.slots
-    ]
-    return _if_it_runs(subject, slots)
+    for count in range(1, max(2, 6 - len(shape))):
+        slots = [
+            slot._replace(example=_with_second_half(slot, (1,) * count + shape, 0))
+            if slot.example.shape == shape and not slot.is_state
+            else slot
+            for slot in subject.slots
+        ]
+        if deeper := _if_it_runs(subject, slots):
+            yield deeper
 
 
 def _with_second_half(slot: TensorSlot, shape: Shape, axis: int) -> np.ndarray:

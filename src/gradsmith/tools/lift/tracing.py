@@ -12,15 +12,16 @@ from gradsmith.tools.check import source
 from gradsmith.tools.check.runs import weights
 from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.lift import parameters
-from gradsmith.tools.lift.exploring import Traced, explore
+from gradsmith.tools.lift.exploring import Traced, explore, refusing_python_noise
 from gradsmith.tools.lift.parameters import OpParameter
 
 
 def check_results(subject: Subject) -> None:
+    """Raises unless the results are floats, and the same for the same seed."""
     for dtype in subject.run(subject.example, weights).dtypes:
         if "float" not in dtype:
             raise Inexpressible(f"returns {dtype}", "An op returns floats, so cast the result.")
-    with Undo() as undo:
+    with Undo() as undo, refusing_python_noise():
         tensors = subject.tensors(subject.example, undo)
         results = []
         for _ in range(3):
@@ -43,8 +44,10 @@ def widens(subject: Subject) -> bool:
     return run is not None and set(run.dtypes) == {"float32"}
 
 
-def trace(original: Subject, listed: list[OpParameter], counts: bool = False) -> Traced:
-    """`Branches` says what `counts` means."""
+def trace(
+    original: Subject, listed: list[OpParameter], counts: bool = False, from_the_end: bool = False
+) -> Traced:
+    """The subject's formulas. `Branches` describes the two flags."""
     rules = [*original.run(original.example, weights).seen.rules, original.opened.forward]
     found = [getattr(inspect.unwrap(one), "__globals__", {}) for one in rules if callable(one)]
     modules = [names for names in found if source.is_users_module(str(names.get("__name__")))]
@@ -53,14 +56,18 @@ def trace(original: Subject, listed: list[OpParameter], counts: bool = False) ->
     for differentiated in (True, False):
         subject, given = parameters.as_tensors(original, listed, "float64", differentiated)
         try:
-            return _traced(subject, given, modules, counts)
+            return _traced(subject, given, modules, counts, from_the_end)
         except Inexpressible as error:
             errors.append(error)
     raise errors[-1]
 
 
 def _traced(
-    subject: Subject, listed: list[OpParameter], modules: list[dict[str, object]], counts: bool
+    subject: Subject,
+    listed: list[OpParameter],
+    modules: list[dict[str, object]],
+    counts: bool,
+    from_the_end: bool,
 ) -> Traced:
     lifter, slots, data = LIFTER.of(subject.framework), subject.slots, subject.data
     named = {one.value.slot: one.name for one in listed if isinstance(one.value, SlotRef)}
@@ -77,7 +84,7 @@ def _traced(
         with Undo() as undo:
             return lifter.trace(subject.call, subject.tensors(probe, undo), subject.wanted, way)
 
-    traced = explore(run, Branches(leaves, scalars, state, modules, counts))
+    traced = explore(run, Branches(leaves, scalars, state, modules, counts, from_the_end))
     for slot in (slots[position] for position in traced.notes.changed):
         if slot.is_state:
             raise Inexpressible(

@@ -44,7 +44,7 @@ class Verifier(NamedTuple):
     bench: Bench
 
     def verify(self, subject: Subject) -> None:
-        """With the examples' scalars, with others, and with them as tensors if they have gradients."""
+        """Compares with the examples' scalars, with others, and with those that have gradients as tensors."""
         self.compare(subject)
         for other, listed in self._variants(subject):
             if other.attempt(other.example, weights):
@@ -60,6 +60,20 @@ class Verifier(NamedTuple):
             if not precise.attempt(precise.example, weights):
                 raise
             self._compare_each(precise)
+
+    def holds_for(self, other: Subject) -> bool:
+        """Whether the op equals the subject on another example. Agreement on that one alone is enough."""
+        got, expected = (one.attempt(one.example, weights) for one in (self._reference(other), other))
+        if got and expected and got.shapes == expected.shapes:
+            pairs: list[tuple[Any, Any]] = [(got.values, expected.values)]
+            pairs += [(got.gradients.get(i, 0), expected.gradients.get(i, 0)) for i in other.wanted]
+            if all(np.allclose(np.ravel(a), np.ravel(b), 1e-4, 1e-6, equal_nan=True) for a, b in pairs):
+                return True
+        try:
+            self.compare(other)
+        except Inexpressible:
+            return False
+        return True
 
     def _variants(self, subject: Subject) -> Iterator[tuple[Subject, list[OpParameter]]]:
         listed, traced = self.listed, self.traced
@@ -83,7 +97,7 @@ class Verifier(NamedTuple):
             self._compare(_picking(subject, index), _picking(reference, index))
 
     def _compare(self, subject: Subject, reference: Subject) -> None:
-        doubts = self.traced.notes.doubts
+        doubts = self.traced.notes.unseen + self.traced.notes.doubts
         if not reference.attempt(reference.example, weights):
             raise next(iter(doubts), Inexpressible("does not broadcast its inputs as NumPy does"))
         probes = (_Untied if self.traced.notes.ties else Probes)(subject)
@@ -96,7 +110,7 @@ class Verifier(NamedTuple):
             shown = mismatch.evidence.replace("should be", "the trace gives").removesuffix(".")
             raise Differs(
                 f"has a {what} that its trace does not give. {shown}",
-                "Look for an element that is never assigned, or for NumPy inside it.",
+                "Look for a branch on a shape or a type, an element that is never assigned, or a hook.",
             )
 
     def _reference(self, subject: Subject) -> Subject:

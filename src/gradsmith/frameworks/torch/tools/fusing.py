@@ -4,14 +4,14 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, NoReturn, final
 
 import torch
 from torch import Tensor, nn
 
 from gradsmith import adapters
 from gradsmith.adapters import checking
-from gradsmith.adapters.fusing import Attributes, Swapped
+from gradsmith.adapters.fusing import Attributes
 from gradsmith.adapters.models import Around, wrap
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
@@ -24,8 +24,8 @@ private_tools.for_fuse()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 _BUILT_IN = frozenset(vars(nn.Module()))
-# What a fused module has in its `vars`. The last two keep its forward out of pickles and shallow copies.
-_OURS = ("forward", "__getstate__", "_replicate_for_data_parallel")
+# What a fused module has in its `vars`. The others keep its forward out of pickles, replicas and scripts.
+_OURS = ("forward", "__getstate__", "_replicate_for_data_parallel", "__prepare_scriptable__")
 _NO_SETTINGS = _BUILT_IN - {"training"} | {"_call_impl", "_compiled_call_impl"}
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -131,7 +131,7 @@ class Fuser(models.Interceptor, adapters.Fuser):
             if result.requires_grad:
                 result.register_hook(partial(_if_recording, action))  # type: ignore[no-untyped-call]
 
-    def set_forward(self, module: nn.Module, forward: Swapped | None) -> None:
+    def set_forward(self, module: nn.Module, forward: Callable[..., Any] | None) -> None:
         for name in _OURS:
             vars(module).pop(name, None)
         if forward is not None:
@@ -158,12 +158,21 @@ def _if_recording(action: Callable[[], None], _: Tensor) -> None:
         action()
 
 
-def _swapped(module: nn.Module, forward: Swapped) -> dict[str, Any]:
-    return dict(zip(_OURS, (forward, _StateOf(module), partial(_replica, module)), strict=True))
+def _swapped(module: nn.Module, forward: Callable[..., Any]) -> dict[str, Any]:
+    return dict(
+        zip(_OURS, (forward, _StateOf(module), partial(_replica, module), _refuse_scripting), strict=True)
+    )
+
+
+def _refuse_scripting() -> NoReturn:
+    raise GradsmithError(
+        "`torch.jit.script` cannot read a module that `gs.fuse` has fused.\n"
+        "Call `undo()` on what `gs.fuse` returned first."
+    )
 
 
 def _replica(module: nn.Module) -> nn.Module:
-    """`DataParallel` copies a module's `vars`, and our forward would go on reading the original."""
+    """An unfused replica for `DataParallel`. With our forward, it would go on reading the original."""
     replica: nn.Module = type(module)._replicate_for_data_parallel(module)  # type: ignore[no-untyped-call]
     for name in _OURS:
         del vars(replica)[name]
@@ -196,5 +205,5 @@ class _State(dict[str, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         state = copy.deepcopy(dict(self), memo)
         if (twin := memo.get(id(self.module))) is not None:
-            state.update(_swapped(twin, vars(self.module)["forward"].for_copy(twin)))
+            state.update(_swapped(twin, copy.deepcopy(vars(self.module)["forward"], memo)))
         return state

@@ -1,7 +1,9 @@
 """The adapter that runs a subject's forward and backward under the tracer of `traces/`."""
 
+import gc
 import re
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, final
 
@@ -17,7 +19,7 @@ from gradsmith.compiler.formula import reduces
 from gradsmith.compiler.graph import Node, leaf, substitute
 from gradsmith.frameworks.torch import private_tools
 from gradsmith.frameworks.torch.tools import checking_graph
-from gradsmith.frameworks.torch.tools.traces import scalars, table
+from gradsmith.frameworks.torch.tools.traces import scalars, table, unseen
 from gradsmith.frameworks.torch.tools.traces.elements import Element, is_linear
 from gradsmith.frameworks.torch.tools.traces.tracer import Tracer
 
@@ -34,6 +36,17 @@ class Lifter(adapters.Lifter):
     def trace(
         self, call: Forward, tensors: Sequence[Tensor], wanted: Sequence[int], way: Branches
     ) -> BranchTrace:
+        trace, made = self._traced(call, tensors, wanted, way)
+        if way.is_literal and any(one() is not None for one in made):
+            gc.collect()
+            if any(one() is not None for one in made):
+                raise Inexpressible("keeps a tensor after it returns, such as an extra loss or a gradient")
+        return trace
+
+    def _traced(
+        self, call: Forward, tensors: Sequence[Tensor], wanted: Sequence[int], way: Branches
+    ) -> tuple[BranchTrace, list[Callable[[], object]]]:
+        """The trace, and weak references to the memory of each tensor that the code computed or was given."""
         tracer = Tracer(way, frozenset(one.dtype for one in tensors))
         for tensor, node in zip(tensors, way.leaves, strict=True):
             tracer.outlines.leaf(node, outline := way.shapes.get(node, tuple(tensor.shape)))
@@ -44,15 +57,16 @@ class Lifter(adapters.Lifter):
             scalars.tensors_in_math(way.modules, undo)
             scalars.tensors_as_items(tracer.is_scalar, undo)
             undo.enter_context(tracer)
-            given = [one.clone() if type(one) is Tensor and one.requires_grad else one for one in tensors]
+            given = [one.clone() if type(one) is Tensor else one for one in tensors]
+            unseen.watch(tracer, [*tensors, *given], undo)
             tracer.operators = 0
             at_first = [_node_of(tracer, one) for one in (*tensors, *given)]
             results = call(given)
             values = tuple(_value(tracer, one, results[0]) for one in results)
-            now = [_node_of(tracer, one) for one in (*tensors, *given)]
-            changed = [i % len(tensors) for i, node in enumerate(now) if node is not at_first[i]]
-            backward = _Backward(tracer, results, undo)
+            backward = _Backward(tracer, results, values, undo)
             found = backward.run(sources)
+        now = [_node_of(tracer, one) for one in (*tensors, *given)]
+        changed = [i % len(tensors) for i, node in enumerate(now) if node is not at_first[i]]
         gradients = {
             position: tracer.outlines.gradient(_element(tracer, one), way.leaves[position], way.dys[0])
             for position, one in zip(wanted, found, strict=True)
@@ -61,8 +75,12 @@ class Lifter(adapters.Lifter):
         shared = [error for size, error in tracer.draws if size != results[0].numel()]
         if refusals := [*tracer.unused.values(), *shared]:
             raise refusals[0]
-        notes = tracer.doubts, tracer.ties, tracer.numbers, tracer.operators
-        return BranchTrace(values, gradients, backward.cuts, changed, *notes)
+        notes = tracer.doubts, tracer.unseen, tracer.ties, tracer.numbers, tracer.operators
+        computed = (
+            one for one, known in tracer.written() if isinstance(known, Element) and known.node.leaves
+        )
+        made = {one.untyped_storage() for one in computed} - {one.untyped_storage() for one in tensors}
+        return BranchTrace(values, gradients, backward.cuts, changed, *notes), [*map(weakref.ref, made)]
 
 
 def _node_of(tracer: Tracer, tensor: Tensor) -> Node | None:
@@ -95,7 +113,7 @@ def _value(tracer: Tracer, result: Tensor, first: Tensor) -> Node:
 class _Backward:
     """The traced backward pass of some results."""
 
-    def __init__(self, tracer: Tracer, results: Sequence[Tensor], undo: Undo):
+    def __init__(self, tracer: Tracer, results: Sequence[Tensor], values: Sequence[Node], undo: Undo):
         self._tracer, self._results = tracer, results
         self.cuts: list[Cut] = []
         way = tracer.way
@@ -106,10 +124,12 @@ class _Backward:
                 lengths = tracer.lengths_by_node.get(node._sequence_nr(), {})
                 undo.callback(node.register_prehook(partial(self._use_lengths, lengths)).remove)
                 undo.callback(node.register_hook(partial(self._use_lengths, {})).remove)
-            elif checking_graph.is_custom(node) and not (way.is_literal or tracer.has_reduced):
+            elif checking_graph.is_custom(node) and not way.is_literal:
                 value = made_by.get(node)
-                leaves = value.node.leaves if isinstance(value, Element) else frozenset()
-                undo.callback(node.register_hook(partial(self._cut, leaves)).remove)
+                # A rule on a statistic sees a sum over that statistic's own axes, which its formula has.
+                if not reduces([value.node] if isinstance(value, Element) else values):
+                    leaves = value.node.leaves if isinstance(value, Element) else frozenset()
+                    undo.callback(node.register_hook(partial(self._cut, leaves)).remove)
         self._lengths = tracer.lengths
         if not way.is_literal:
             checking_graph.audit(results, Seen(), undo)

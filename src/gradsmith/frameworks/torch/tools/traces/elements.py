@@ -39,9 +39,10 @@ def is_linear(formula: Node, leaves: Sequence[Node]) -> bool:
 
 
 class Outlines:
-    """The outlines of one trace."""
+    """The outlines that one trace has met, and the rules that give the outline of a new tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, from_the_end: bool) -> None:
+        self._from_the_end = from_the_end
         self._of_leaves: dict[Node, Shape] = {}
         # Each outline so far, with the first formula that had it.
         self._seen: dict[Shape, Node] = {}
@@ -49,7 +50,7 @@ class Outlines:
         self._spellings: dict[tuple[Shape, Shape], Runs] = {}
         # The leaves that stand for gradients.
         self.gradients: set[Node] = set()
-        # That of the results. It is known once backward begins.
+        # The outline of the results. It is known once backward begins.
         self.whole: Shape | None = None
 
     def leaf(self, node: Node, outline: Shape) -> None:
@@ -57,7 +58,7 @@ class Outlines:
         self._seen.setdefault(outline, node)
 
     def of(self, node: Node) -> Shape:
-        """That of the node's leaves, broadcast together."""
+        """The outline of the node's leaves, broadcast together."""
         return axes.joined(self._of_leaves.get(one, ()) for one in node.leaves)
 
     def combined(self, node: Node, operands: Sequence[tuple[Element, Shape]], shape: Shape) -> Element:
@@ -104,7 +105,7 @@ class Outlines:
         return value.share or (value.node if axes.is_same(value.outline or (), self.whole) else None)
 
     def reduction(self, name: str, value: Element, shape: Shape, dims: Sequence[int] | None) -> "Reduction":
-        """That of a tensor of `shape` over torch's `dims`, or over all of them."""
+        """The reduction of a tensor of `shape` over torch's `dims`, or over all of them."""
         if value.outline is None or not math.prod(shape):
             raise error(f"counts elements, or reduces noise by itself (`{name}`)")
         outline, rank = value.outline, len(shape)
@@ -121,7 +122,8 @@ class Outlines:
         elif not dims or (rank < len(outline) and len(chosen) == rank and len(found) > 1):
             runs = Runs(None)
         else:
-            runs = Runs(tuple(dims) if shape == outline == tuple(outline[-len(full) :]) and rank else found)
+            named = tuple(dim % rank - rank if self._from_the_end else dim for dim in dims) if rank else ()
+            runs = Runs(named if shape == outline == tuple(outline[-len(full) :]) and rank else found)
         self._spellings.setdefault((outline, left), runs)
         repeats = math.prod(full[axis] // outline[axis] for axis in found)
         return Reduction(value.node, runs, left, math.prod(outline) // math.prod(left), repeats)

@@ -106,6 +106,9 @@ OPERATORS: dict[str, Callable[..., Node]] = {
     "sinh": lambda x: (apply("expm1", x) - apply("expm1", -x)) * 0.5,
     "__lshift__": lambda a, b: a * apply("power", 2, b),
     "bitwise_left_shift": lambda a, b: a * apply("power", 2, b),
+    "__rshift__": lambda a, b: apply("floor", a / apply("power", 2, b)),
+    "bitwise_right_shift": lambda a, b: apply("floor", a / apply("power", 2, b)),
+    "copysign": lambda a, b: where((b < 0) | (1 / b < 0), -abs(a), abs(a)),
     "softshrink_backward": lambda dy, x, width: where(abs(x) > width, dy, 0),
     "where": choose,
     "masked_fill": lambda x, mask, value: choose(mask, value, x),
@@ -159,6 +162,13 @@ REDUCTIONS: dict[str, Callable[..., list[Node]]] = {
     "var_mean": lambda over, x, **named: [_variance(over, x, **named), over("mean", x)],
     "linalg_vector_norm": lambda over, x, **named: [_norm(over, x, **named)],
 }
+
+
+def wrapped(x: Node, dtype: torch.dtype) -> Node:
+    """A whole number as an integer of 8 or 16 bits holds it, which overflows by wrapping round."""
+    least, count = torch.iinfo(dtype).min, 1 << torch.iinfo(dtype).bits
+    return x - apply("floor", (x - least) / count) * count
+
 
 NARROW = {
     torch.float16: "float16",

@@ -31,6 +31,8 @@ _DECOMPOSED = re.compile(
     "hard(swish|sigmoid|tanh|shrink)|softshrink|softplus|log_sigmoid|threshold|leaky_relu|[cg]?elu|silu|mish"
     "|_prelu_kernel|native_dropout|special_|_(log_)?softmax|logsumexp|native_layer_norm|_fused_rms_norm"
 )
+# Their arguments have often been transposed, which would otherwise be given as the cause.
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv")
 _TABLES = (table.OPERATORS, table.ON_BOOLS, table.ALIASES, table.FILLS, table.CONSTANTS, table.RANDOM)
 _LISTED = frozenset().union(*_TABLES, table.EXPANDS, table.REDUCTIONS)
 
@@ -40,7 +42,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, way: Branches, unrounded: frozenset[torch.dtype]):
         super().__init__()  # type: ignore[no-untyped-call]
-        self.way, self.outlines = way, Outlines()
+        self.way, self.outlines = way, Outlines(way.from_the_end)
         # The narrow dtypes to which results are not rounded, since an op computes in float32.
         self._unrounded = unrounded
         # The operator that is being decomposed.
@@ -58,9 +60,9 @@ class Tracer(TorchDispatchMode):
         self.lengths_by_node: dict[int, dict[float, Node]] = {}
         # For each random draw: its size, and the error to raise if several elements share it.
         self.draws: list[tuple[int, Inexpressible]] = []
-        self.has_reduced = False
         # `BranchTrace` describes these.
         self.doubts: list[Inexpressible] = []
+        self.unseen: list[Inexpressible] = []
         self.ties: list[Inexpressible] = []
         self.numbers: list[tuple[float, Inexpressible]] = []
         self.operators = 0
@@ -80,12 +82,15 @@ class Tracer(TorchDispatchMode):
         found = self._parts.get(id(tensor)) or self._storages.get(_storage_of(tensor))
         return self._captured(tensor) if found is None else found[1]
 
-    def read(self, given: Any) -> Element:
+    def read(self, given: Any, beside_mask: bool = False) -> Element:
+        """The formula of a tensor or a number. It may be repeated `beside_mask`, once for each selected."""
         if not isinstance(given, Tensor):
             return Element(self._constant(given))
         known = self.known(given)
         if isinstance(known, Inexpressible):
             raise known
+        if beside_mask and not any(given.stride()):
+            return known
         if known.mask is None and known.outline is not None and given.numel() > math.prod(known.outline):
             # An expanded view.
             stored = tuple(n if step else 1 for n, step in zip(given.shape, given.stride(), strict=True))
@@ -94,10 +99,19 @@ class Tracer(TorchDispatchMode):
 
     def is_scalar(self, tensor: Tensor) -> bool:
         """Whether this is one number, whose formula reads the subject's scalars and nothing else."""
-        if tensor.numel() != 1 or tensor.dtype == torch.bool or tensor.layout != torch.strided:
-            return False
-        known = self.known(tensor) if _storage_of(tensor) in self._storages else None
-        return isinstance(known, Element) and frozenset() < known.node.leaves <= self.way.scalars
+        known = self.element_of(tensor) if tensor.numel() == 1 and tensor.dtype != torch.bool else None
+        return known is not None and frozenset() < known.node.leaves <= self.way.scalars
+
+    def element_of(self, tensor: Tensor) -> Element | None:
+        """The formula of the tensor's memory, if it has one. The tensor may be another thread's."""
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+        known = self._storages.get(_storage_of(tensor), (None, None))[1] if is_plain else None
+        return known if isinstance(known, Element) else None
+
+    def note_unseen(self, refusal: Inexpressible) -> None:
+        if self.way.is_literal:
+            raise refusal
+        self.unseen.append(refusal)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -118,8 +132,11 @@ class Tracer(TorchDispatchMode):
             else:
                 knowns = [self._compute(name, args, options, result)]
         except Inexpressible as refusal:
-            if self.way.is_literal and not self.in_backward:
+            if self.way.is_literal and not (self.in_backward or func.is_view):
                 raise
+            # `torch.equal` answers with a bool, and `nonzero` with a size.
+            if isinstance(result, int | float) or torch.Tag.dynamic_output_shape in func.tags:
+                self.note_unseen(refusal)
             knowns = [refusal] * len(results)
         for tensor, known in zip(results, knowns, strict=True):
             is_view = func.is_view or any(_is_alias(tensor, one) for one in _tensors_in(args))
@@ -130,7 +147,7 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """An operator that torch can spell in simpler ones, such as `gelu` or `tanh_backward`."""
+        """The result of an operator such as `gelu`, traced as simpler ones. None if torch has none."""
         name = func.overloadpacket.__name__
         is_followed = torch.Tag.pointwise in func.tags or _DECOMPOSED.match(name)
         # Inside a decomposition, even `to` and `true_divide` arrive whole.
@@ -189,7 +206,9 @@ class Tracer(TorchDispatchMode):
         return self._elementwise(build, list(operands.values()), result)
 
     def _elementwise(self, build: Any, operands: Sequence[Any], result: Tensor) -> Element:
-        values = [self.read(one) for one in operands]
+        known = (self.element_of(one) for one in _tensors_in(operands))
+        has_mask = any(one and one.mask is not None for one in known)
+        values = [self.read(one, has_mask) for one in operands]
         node = build(*(one.node for one in values))
         if mask := self._same_mask([one.mask for one in values]):
             value = Element(node, next(one.outline for one in values if one.mask), mask)
@@ -228,7 +247,10 @@ class Tracer(TorchDispatchMode):
         if node.is_condition or dtype == source:
             return value._replace(node=table.number(node))
         if not dtype.is_floating_point:
-            return value._replace(node=apply("trunc", node), share=None)
+            # A float that is out of range has no defined cast.
+            wraps = dtype.itemsize < 4 and not (source and source.is_floating_point)
+            node = apply("trunc", node)
+            return value._replace(node=table.wrapped(node, dtype) if wraps else node, share=None)
         if dtype.itemsize >= 4 or dtype in self._unrounded:
             return value
         if dtype not in table.NARROW:
@@ -258,6 +280,8 @@ class Tracer(TorchDispatchMode):
     ) -> list[Known]:
         value, shape, dims = self.read(tensor), tuple(tensor.shape), named.get("dim")
         value = value._replace(node=table.number(value.node))
+        # Decompositions use the older spelling of `var` and its kin.
+        named = {**named, "correction": 0} if named.get("unbiased") is False else named
         if value.mask is not None:
             if name != "sum":
                 raise error(f"takes the `{name}` of the elements that a mask selects")
@@ -284,7 +308,6 @@ class Tracer(TorchDispatchMode):
 
     def _remember(self, name: str, run: Reduction, named: Mapping[str, Any]) -> None:
         """Notes the numbers that stand for the reduction's length, which autograd's formulas hold."""
-        self.has_reduced |= not self.in_backward
         if run.runs.group:
             self._note(run.runs.group)
         elif self.way.counts and run.length > 1:
@@ -306,8 +329,8 @@ class Tracer(TorchDispatchMode):
         return mask.node
 
     def _assigned(self, tensor: Tensor, indices: Any, source: Tensor, accumulate: bool = False) -> Element:
-        mask, old, new = self._mask("index_put", tensor, indices), self.read(tensor), self.read(source)
-        if new.mask is None and new.outline is not None and source.numel() > 1:
+        mask, old, new = self._mask("index_put", tensor, indices), self.read(tensor), self.read(source, True)
+        if new.mask is None and new.outline is not None and source.numel() > 1 and any(source.stride()):
             raise error("assigns by a mask elements that the mask has not selected (`index_put`)")
         self._same_mask([mask, new.mask])
         node = table.number(old.node) + table.number(new.node) if accumulate else new.node
@@ -321,7 +344,7 @@ class Tracer(TorchDispatchMode):
         return given[0] if given else None
 
     def _number(self, func: Any, tensor: Tensor) -> Any:
-        """What `if`, `float()` and the parameters of torch that want a number ask for."""
+        """The Python number in a tensor, for an `if`, `float()` or a parameter of torch that wants one."""
         actual = func(tensor)
         fix = "Choose with `torch.where`, which works on each element."
         try:
@@ -344,9 +367,14 @@ class Tracer(TorchDispatchMode):
 
     def _refusal(self, name: str, args: Any) -> Inexpressible:
         """The error for an operator with no formula, unless one of its arguments already has an error."""
+        if name in _PRODUCTS:
+            return error(f"multiplies matrices (`{name}`)")
         for tensor in _tensors_in(args):
             self.read(tensor)
-        return error(f"uses `{self._outer or name}`, which an op cannot do")
+        fix = "If that is a loop over time, write its step with `@gs.scan`. Otherwise do it outside the op."
+        return error(
+            f"uses `{self._outer or name}`, which an op cannot do", fix if name == "select" else None
+        )
 
 
 def _storage_of(tensor: Tensor) -> int:
@@ -361,7 +389,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 def _is_whole(view: Tensor, base: Tensor) -> bool:
-    """Autograd undoes a write through a view with such a one."""
+    """Whether `as_strided` only reshapes. Autograd calls it so after a write through a view."""
     return view.is_contiguous() and base.is_contiguous() and view.numel() == base.numel()
 
 
