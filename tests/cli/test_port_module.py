@@ -11,6 +11,7 @@ from torch import nn
 
 import gradsmith as gs
 from examples.port_compression.reference import LowerBound
+from gradsmith.compiler.source import load_module
 from tests.cli.test_port import port  # noqa: F401
 from tests.conformance.backends.mindspore import graph_mode
 from tests.processes import MXNET_PYTHON, run_python
@@ -57,6 +58,30 @@ def test_it_has_the_same_state_and_follows_the_mode_and_the_rank(ported, target)
         with graph_mode():
             compiled = layer(ms.Tensor(x.numpy()))
         assert compiled.asnumpy().tolist() == NoisyGain().eval()(x).tolist()
+
+
+class Mask(nn.Module):
+    """Its weight is tied, its result is wide, and a parameter of its call has its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = self.second = nn.PReLU()
+
+    def forward(self, x, mask=1.0):
+        return self.second(self.first(x)).float() * mask * (2 if self.training else 1)
+
+
+def test_tied_weights_names_and_dtypes_are_kept(port):  # noqa: F811
+    layer, original = load_module(port(f"{__name__}:Mask", "--to", "torch")[1], {}).Mask(), Mask()
+    layer.load_state_dict(original.state_dict())
+    assert layer.first.weight is layer.second.weight
+    x = torch.tensor([-16, 3], dtype=torch.bfloat16)
+    torch.testing.assert_close(layer.bfloat16()(x, 3.0), original.bfloat16()(x, 3.0))
+
+
+def test_a_target_without_classes_takes_the_mode_as_an_option(port):  # noqa: F811
+    op = load_module(port(f"{__name__}:Mask", "--to", "gradsmith")[1], {}).Mask
+    assert (op(-16.0, 0.25), op(-16.0, 0.25, training=False)) == (-2, -1)
 
 
 def test_in_tensorflow(ported):

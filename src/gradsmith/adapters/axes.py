@@ -29,6 +29,11 @@ def long_sizes(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def depth(shape: Shape) -> int:
+    """The number of axes, without leading ones of size 1."""
+    return next((len(shape) - axis for axis, size in enumerate(shape) if size != 1), 0)
+
+
 def differing(large: Shape, small: Shape) -> tuple[int, ...]:
     """The negative axes on which `small` is repeated to fill `large`."""
     padded = joined([small, (1,) * len(large)])

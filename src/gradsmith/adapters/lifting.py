@@ -51,7 +51,7 @@ class Branches:
     # code may then do nothing that they do not.
     is_literal: bool = False
     # The tracer adds to these two, and all ways share them: a leaf for each result's gradient, and the
-    # shape in which a movable leaf is used. A trace during which `shapes` grows is void.
+    # shape in which a movable leaf is used. A trace during which `shapes` changes is void.
     dys: list[Node] = field(default_factory=list)
     shapes: dict[Node, Shape] = field(default_factory=dict)
     # The answers to its first branches. Later ones go as the example does.

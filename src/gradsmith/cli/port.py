@@ -14,8 +14,6 @@ from gradsmith.tools import files
 from gradsmith.tools.emit import TARGETS, emit, emitter_for
 from gradsmith.tools.report import terminal
 
-_WITHOUT_A_CLASS = ("jax", "gradsmith")
-
 
 def command(
     target: Annotated[str, typer.Argument(help="The op, as file.py:name or package.module:name.")],
@@ -51,10 +49,11 @@ def _source(subject: Any, target: str) -> str:
     # Python would show a warning with a line of the command's own code.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
-        tree = module_of(subject) if target not in _WITHOUT_A_CLASS else None
+        tree = module_of(subject)
         source = emit(lift(subject), target) if tree is None else emit_drop_in(tree, target)
-    for warning in caught:
-        typer.echo(f"warning: {terminal.text(str(warning.message)).plain}", err=True)
+    # A Module is lifted in each mode, and may warn alike in both.
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        typer.echo(f"warning: {terminal.text(message).plain}", err=True)
     return source
 
 

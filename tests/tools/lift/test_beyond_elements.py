@@ -248,6 +248,22 @@ def test_a_norm_with_a_weight():
     assert_same(op, original, LONGER, randn(5, 1))
 
 
+def test_a_statistic_of_a_statistic_and_a_weight_that_is_reshaped_twice():
+    class Response(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(randn(3))
+
+        def forward(self, x):
+            norm = x.norm(dim=(2, 3), keepdim=True)
+            return self.weight[:, None, None] * x * norm / (norm.mean(1, keepdim=True) + 1)
+
+    module = Response()
+    with pytest.warns(UserWarning, match=r"reshapes `weight` to \(3, 1, 1\)"):
+        op = gs.lift(module, randn(2, 3, 4, 5))
+    assert_same(lambda x: op(x, module.weight.view(3, 1, 1)), module, randn(4, 3, 2, 2))
+
+
 def test_what_the_op_does_otherwise_is_pointed_out():
     def by_rows(x):
         return x / (x.abs().max(-1, keepdim=True).values + 1)

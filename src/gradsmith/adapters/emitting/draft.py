@@ -1,4 +1,4 @@
-"""The draft of an emitted module: a function named as the op, a layer class, formulas and helpers."""
+"""The draft of an emitted module: a function named as the op, its formulas, and the helpers they need."""
 
 import builtins
 import inspect
@@ -8,10 +8,10 @@ import numbers
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-from gradsmith.adapters.emitting.drop_in import DropIn, Owned, Ownership
-from gradsmith.adapters.emitting.library import excerpt, globals_in, names_in, renamed
+from gradsmith.adapters.emitting.drop_in import DropIn
+from gradsmith.adapters.emitting.library import excerpt, globals_in, merged, names_in, renamed
 from gradsmith.adapters.emitting.options import NUMBER, Variant, variants
 from gradsmith.compiler import extents
 from gradsmith.compiler.program import Program
@@ -20,32 +20,9 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.definition import Definition
 from gradsmith.language.signature import REQUIRED
 from gradsmith.language.value import as_float
-from gradsmith.runtime.layers import MODE
-
-# An option with one of these names gets a trailing underscore as an attribute: some base class has it.
-_ATTRIBUTES = (
-    "apply build call cast compile construct double dtype eval float forward half input name output params "
-    "parameters prefix to train trainable training type weights"
-)
-
 
 # The roles of the definitions that hold the op's own arithmetic.
 _FORMULAS = ("forward", "backward", "slopes")
-
-
-class LayerStyle(NamedTuple):
-    """The way that a framework spells its usual layer class."""
-
-    base: str
-    method: str  # its header, with `{}` for the op's inputs
-    ownership: Ownership
-    # The call for an op with the option `training`, from `{op}` and `{arguments}`.
-    in_mode: str = "{op}({arguments}, training=self.training)"
-    # The method's further parameter for such an op, where the framework passes the mode in.
-    mode_parameter: str = ""
-    takes_kwargs: bool = False  # whether `__init__` passes further keywords on to the base class
-    # Whether a compiled graph would keep an option's old value, so that assigning one has to be refused.
-    is_frozen: bool = True
 
 
 class Draft:
@@ -56,7 +33,7 @@ class Draft:
     """
 
     def __init__(self, definition: Definition, helpers: Sequence[str], drop_in: DropIn | None = None):
-        self._drop_in = drop_in
+        self.drop_in = drop_in
         # The module of a scan holds its step.
         self.scan = None if definition.step is definition else definition
         self.definition = definition.step
@@ -66,10 +43,12 @@ class Draft:
         self.reduces = any(variant.program.reduces for variant in self.variants)
         is_usable = definition.name.isidentifier() and not keyword.iskeyword(definition.name)
         self.name = definition.name if is_usable else Names().fresh(definition.name)
+        # Then no gradient needs a sum, and no result a wider dtype. After a reduction, even one input's does.
+        self.has_one_input = len(self.signature.inputs) == 1 and not self.reduces
         self._helpers = (*helpers, extents.__name__) if self.reduces else helpers
         self._globals = {name for module in self._helpers for name in names_in(module)}
         self._taken = {self.name, *self.signature.defaults}
-        self._exported = [self.name]
+        self.exported = [self.name]
         self.definitions: dict[str, str] = {}
         self.setup: list[str] = []  # statements to run once everything is defined
         self._formulas: set[str] = set()
@@ -130,9 +109,9 @@ class Draft:
     ) -> str:
         self.refuse_parameters({*extra, "ValueError"})
         self.refuse_name({"__all__"})
-        options = [self._parameter(name, (annotations or {}).get(name)) for name in self.signature.options]
+        options = [self.parameter(name, (annotations or {}).get(name)) for name in self.signature.options]
         options += [f"{name}=None" for name in extra]
-        parameters = [*map(self._parameter, self.signature.inputs), *(["*", *options] if options else [])]
+        parameters = [*map(self.parameter, self.signature.inputs), *(["*", *options] if options else [])]
         text = inspect.cleandoc(self.definition.op.__doc__ or "")
         lines = [*(docstring(text) if text else []), *self.by_variant(body)]
         return "\n".join(block(f"def {self.name}({', '.join(parameters)})", lines, decorator))
@@ -158,86 +137,6 @@ class Draft:
         quoted = [f"    {line!r}" for line in message.splitlines(True)]
         return [*chain(*branches), "raise ValueError(", *quoted, ")"]
 
-    def layer(self, style: LayerStyle) -> str:
-        """The class. Options are its attributes, and inputs the arguments of its call."""
-        follows_mode = MODE in self.signature.options and set(self.values(MODE)) == {False, True}
-        options = [name for name in self.signature.options if name != MODE or not follows_mode]
-        if self._drop_in is not None:
-            return self._owning_layer(style, self._drop_in, options, follows_mode)
-        attributes = {name: f"{name}_" if name in _ATTRIBUTES.split() else name for name in options}
-        self.refuse_parameters({"self", "super"})
-        self.refuse_name(re.findall(r"(\w+)[.(]", f"{style.base} {style.in_mode}"))
-        template = style.in_mode if follows_mode else "{op}({arguments})"
-        names = Names(re.findall(r"\w+", f"{style.method} {style.in_mode * follows_mode} {self.name}"))
-        inputs = {name: names.fresh(name) for name in self.signature.inputs}
-        arguments = [*inputs.values(), *(f"{name}=self.{attributes[name]}" for name in options)]
-        call = template.format(op=self.name, arguments=", ".join(arguments))
-        parameters = ", ".join(inputs[name] + self._parameter(name).removeprefix(name) for name in inputs)
-        if follows_mode and style.mode_parameter:
-            parameters += f", {style.mode_parameter}"
-        kind = self._class_name()
-        # Inside a class, Python renames every `__name`. So methods that use one are written outside it.
-        is_outside = any(name.startswith("__") and not name.endswith("__") for name in (self.name, *options))
-        if is_outside:
-            self.refuse_parameters({kind})
-        methods = [
-            *self._attribute_methods(style, attributes, f"super({kind}, self)" if is_outside else "super()"),
-            block(f"def {style.method.format(parameters)}", [f"return {call}"]),
-        ]
-        summary = f"`{self.name}` as a layer." + (f" `{MODE}` follows its mode." if follows_mode else "")
-        moved = [self._moved_out(method) for method in methods if is_outside]
-        members = [[assignment for _, assignment in moved]] if is_outside else methods
-        body = [*docstring(summary), *(line for member in members for line in ("", *member))]
-        parts = [*(function for function, _ in moved), block(f"class {kind}({style.base})", body)]
-        return "\n\n\n".join(map("\n".join, parts))
-
-    def _owning_layer(
-        self, style: LayerStyle, original: DropIn, options: list[str], follows_mode: bool
-    ) -> str:
-        """The drop-in class. It holds the state, and its call takes all the rest."""
-        ownership, owned = style.ownership, {one.input: one for one in original.state}
-        data = [name for name in self.signature.inputs if name not in owned]
-        self.refuse_parameters({"self", "super", "getattr", "state", *re.findall(r"\w+", style.method)})
-
-        def read(one: Owned) -> str:
-            template = (
-                "{w}" if one.shape is None else ownership.reshaped if one.axis is None else ownership.aligned
-            )
-            return template.format(w=ownership.read(one), x=data[0], axis=one.axis, shape=one.shape)
-
-        arguments = [read(owned[name]) if name in owned else name for name in self.signature.inputs]
-        arguments += [f"{name}={name}" for name in options]
-        call = (style.in_mode if follows_mode else "{op}({arguments})").format(
-            op=self.name, arguments=", ".join(arguments)
-        )
-        parameters = [*map(self._parameter, data)]
-        # Options are keyword-only in the op, and may have been positional in the original.
-        defaulted = sorted(options, key=lambda name: self.signature.defaults[name] is not REQUIRED)
-        parameters += [
-            *map(self._parameter, defaulted),
-            style.mode_parameter * follows_mode,
-            ownership.parameter,
-        ]
-        rest = "**kwargs" * style.takes_kwargs
-        statements = "\n".join([f"super().__init__({rest})", *ownership.declare(original.state)])
-        body = [
-            *docstring(
-                f"A stand-in for `{original.name}`, with its parameters and buffers under their names."
-            ),
-            "",
-            *block(f"def __init__({', '.join(filter(None, ['self', rest]))})", statements.split("\n")),
-            "",
-            *block(f"def {style.method.format(', '.join(filter(None, parameters)))}", [f"return {call}"]),
-        ]
-        self._exported.append(original.name)
-        return "\n".join(block(f"class {original.name}({style.base})", body))
-
-    def _moved_out(self, method: list[str]) -> tuple[list[str], str]:
-        """The method as a private function, and the statement that puts it into the class."""
-        name, _, rest = method[0].removeprefix("def ").partition("(")
-        private = self.private(f"layer_{name.strip('_')}")
-        return [f"def {private}({rest}", *method[1:]], f"{name} = {private}"
-
     def refuse_reductions(self, target: str, instead: str) -> None:
         if self.reduces:
             raise GradsmithError(
@@ -260,24 +159,25 @@ class Draft:
         """The whole module: the formulas, then `public`, and then what runs them."""
         setup = "\n".join(dict.fromkeys(self.setup))
         needed = globals_in("\n".join([*self.definitions.values(), setup]))
-        needed |= globals_in("\n".join(public)).difference(self._exported)
+        needed |= globals_in("\n".join(public)).difference(self.exported)
         has_options = any(variant.scalars for variant in self.variants)
-        # After a reduction, even one input's gradient needs sums.
-        has_one_input = len(self.signature.inputs) == 1 and not self.reduces
-        imports, helpers = excerpt(self._helpers, needed, has_options, has_one_input)
+        imports, helpers = excerpt(self._helpers, needed, has_options, self.has_one_input)
         formulas = [text for name, text in self.definitions.items() if name in self._formulas]
         others = [text for name, text in self.definitions.items() if name not in self._formulas]
         first, last = "\n\n\n".join(formulas), "\n\n\n".join([*others, *helpers, setup]).strip()
         # The public names are not ours to choose, so a helper or a built-in of the same name gives way.
-        for name in sorted(globals_in(f"{first}\n{last}").intersection(self._exported)):
+        for name in sorted(globals_in(f"{first}\n{last}").intersection(self.exported)):
             if hasattr(builtins, name):
                 imports += f"\nfrom builtins import {name}"
             new = self.private(f"{name}_helper")
             imports, first, last = (renamed(part, name, new) for part in (imports, first, last))
         header = f'"""`{self.name}` {title}, generated by gradsmith."""'
-        exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self._exported)) + "]"
+        exported = "__all__ = [" + ", ".join(f'"{name}"' for name in sorted(self.exported)) + "]"
         return (
-            "\n\n\n".join(filter(None, [f"{header}\n\n{imports}\n\n{exported}", first, *public, last])) + "\n"
+            "\n\n\n".join(
+                filter(None, [f"{header}\n\n{merged(imports)}\n\n{exported}", first, *public, last])
+            )
+            + "\n"
         )
 
     def _covers_every_value(self) -> bool:
@@ -295,7 +195,8 @@ class Draft:
                 tests.append(_comparison(name, value, "is", "=="))
         return " and ".join(tests)
 
-    def _parameter(self, name: str, annotation: str | None = None) -> str:
+    def parameter(self, name: str, annotation: str | None = None) -> str:
+        """One of the op's parameters as a signature declares it, with its default."""
         default = self.signature.defaults[name]
         declared, equals = (name, "=") if annotation is None else (f"{name}: {annotation}", " = ")
         if default is REQUIRED:
@@ -308,38 +209,6 @@ class Draft:
             f"`{self.name}` cannot be emitted: the default of `{name}` is a `{type(default).__name__}`.\n"
             f"Give it a number as its default, or none."
         )
-
-    def _attribute_methods(
-        self, style: LayerStyle, attributes: Mapping[str, str], base: str
-    ) -> list[list[str]]:
-        if not attributes and not style.takes_kwargs:
-            return []
-        rest = [f"**{Names(attributes).fresh('kwargs')}"] * style.takes_kwargs
-        parameters = [*(["*", *map(self._parameter, attributes)] if attributes else []), *rest]
-        assignments = [f"self.{attribute} = {name}" for name, attribute in attributes.items()]
-        body = [f"{base}.__init__({''.join(rest)})", *assignments]
-        methods = [block(f"def __init__({', '.join(['self', *parameters])})", body)]
-        if style.is_frozen and attributes:
-            message = (
-                "A compiled graph would keep the old `{name}`.\\nMake a new layer, or call the function."
-            )
-            refusal = block(
-                f"if name in {tuple(attributes.values())} and name in self.__dict__",
-                [f'raise AttributeError(f"{message}")'],
-            )
-            methods.append(
-                block("def __setattr__(self, name, value)", [*refusal, f"{base}.__setattr__(name, value)"])
-            )
-        return methods
-
-    def _class_name(self) -> str:
-        name = "".join(part[:1].upper() + part[1:] for part in self.name.split("_"))
-        if name == self.name or not name.isidentifier() or keyword.iskeyword(name):
-            # Keras names a layer after its class, and TensorFlow refuses a leading underscore there.
-            stem = self.name.lstrip("_")
-            name = f"{stem if stem.isidentifier() else f'Op{stem}'}Layer"
-        self._exported.append(name)
-        return name
 
 
 def block(header: str, body: Iterable[str], decorator: str = "") -> list[str]:

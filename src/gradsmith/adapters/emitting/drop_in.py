@@ -20,6 +20,8 @@ class Owned(NamedTuple):
     is_parameter: bool
     trainable: bool
     persistent: bool
+    # Its other names, if it is tied.
+    aliases: Sequence[str] = ()
     # The op's input that it goes to, if the op reads it.
     input: str | None = None
     # The axis of the data that it lies along, or else the shape that the original gives it before use.
@@ -77,18 +79,24 @@ def assignment(name: str, value: str) -> str:
     )
 
 
-def in_containers(state: Sequence[Owned], container: str, declare: Callable[[Owned], str]) -> list[str]:
-    """Statements that make an empty child for each part of a dotted name, and declare the state in them."""
-    parts = (one.name.split(".") for one in state)
+def in_containers(
+    state: Sequence[Owned], container: str, tensor: Callable[[Owned], str], is_buffer: Callable[[Owned], bool]
+) -> list[str]:
+    """Statements that make an empty child for each part of a dotted name, and put each `tensor` in them."""
+    parts = (name.split(".") for one in state for name in (one.name, *one.aliases))
     children = dict.fromkeys(".".join(names[:end]) for names in parts for end in range(1, len(names)))
-    return [*(assignment(child, container) for child in children), *map(declare, state)]
+    statements = [assignment(child, container) for child in children]
+    for one in state:
+        for name, value in {one.name: tensor(one), **dict.fromkeys(one.aliases, attribute(one.name))}.items():
+            statements.append(
+                _buffer(name, value, one.persistent) if is_buffer(one) else assignment(name, value)
+            )
+    return statements
 
 
-def buffer_in(one: Owned, tensor: str) -> str:
-    owner, _, last = one.name.rpartition(".")
-    return (
-        f"{attribute(owner)}.register_buffer({last!r}, {tensor}{', persistent=False' * (not one.persistent)})"
-    )
+def _buffer(name: str, tensor: str, persistent: bool) -> str:
+    owner, _, last = name.rpartition(".")
+    return f"{attribute(owner)}.register_buffer({last!r}, {tensor}{', persistent=False' * (not persistent)})"
 
 
 def _is_plain(name: str) -> bool:

@@ -6,9 +6,11 @@ A copy is cut down to what the op needs. It has no annotations, and for an op wi
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from importlib import resources
+from itertools import count
 from typing import NamedTuple
 
 
@@ -64,6 +66,20 @@ def excerpt(
     return "\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))), helpers
 
 
+def merged(imports: str) -> str:
+    """The import statements, with one line for all the names that come from a module."""
+    plain, by_module = [], defaultdict(list)
+    for line in imports.splitlines():
+        origin, _, name = line.partition(" import ")
+        if name:
+            by_module[origin].append(name)
+        else:
+            plain.append(line)
+    return "\n".join(
+        [*plain, *(f"{origin} import {', '.join(names)}" for origin, names in by_module.items())]
+    )
+
+
 def globals_in(code: str) -> frozenset[str]:
     """The global and built-in names that the code uses."""
     return frozenset(node.id for statement in ast.parse(code).body for node in _global_uses(statement))
@@ -84,7 +100,7 @@ def renamed(code: str, old: str, new: str) -> str:
 
 
 def _global_uses(statement: ast.stmt) -> Iterator[ast.Name]:
-    """A name that a function or class binds anywhere counts as local all through it."""
+    """The uses of global names. One that a function or class binds anywhere is local all through it."""
     nodes = list(ast.walk(statement))
     local = set()
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
@@ -114,7 +130,7 @@ def _statements(module: str, has_options: bool) -> dict[str, _Statement]:
 
 
 def _cut_down(text: str, has_options: bool) -> str:
-    """By editing lines, so that comments stay."""
+    """The source without annotations and unneeded loops. It edits lines, so that comments stay."""
     lines: list[str | None] = [*text.splitlines()]
 
     def put(first: int, last: int | None, new: str | None) -> None:
@@ -127,9 +143,9 @@ def _cut_down(text: str, has_options: bool) -> str:
         for node in ast.walk(function.args):
             if isinstance(node, ast.arg):
                 node.annotation = None
-        if function.returns:
-            header = f"{' ' * function.col_offset}def {function.name}({ast.unparse(function.args)}):"
-            put(function.lineno, function.returns.end_lineno, header)
+        header = f"{' ' * function.col_offset}def {function.name}({ast.unparse(function.args)}):"
+        last = next(i for i in count(function.lineno) if (lines[i - 1] or "").endswith(":"))
+        put(function.lineno, last, header)
         for node in ast.walk(function):
             if isinstance(node, ast.AnnAssign) and node.value and (line := lines[node.lineno - 1]):
                 lines[node.lineno - 1] = line.replace(f": {ast.unparse(node.annotation)} =", " =", 1)
@@ -155,7 +171,7 @@ def _defined(node: ast.stmt) -> list[str]:
 
 
 def _text_of(node: ast.stmt, lines: Sequence[str]) -> str:
-    """With its decorators, and the comment above it."""
+    """A statement's source, with its decorators and the comment above it."""
     start = min(part.lineno for part in (node, *getattr(node, "decorator_list", ()))) - 1
     while start and lines[start - 1].startswith("#"):
         start -= 1

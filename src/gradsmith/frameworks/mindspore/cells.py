@@ -62,14 +62,21 @@ def function_source(name: str, graph: Graph, usage: Usage, extra: Sequence[str] 
 
     Each has the shape of all the inputs. `usage` may be empty: what it knows of shapes only saves work.
     """
-    names = source.Names({*RESERVED, name, *extra})
+    parameters, statements, results = listing(graph, usage, source.Names({*RESERVED, name, *extra}))
+    returned = as_tuple([f"rounded({result}, result)" for result in results])
+    header = f"def {name}(dtype, result, {', '.join([*parameters, *extra])})"
+    return define(header, [*statements, f"return {returned}"])
+
+
+def listing(graph: Graph, usage: Usage, names: source.Names) -> tuple[list[str], list[str], list[str]]:
+    """A name for each input, statements that compute in `dtype`, and an expression for each output."""
     parameters = {node: names.fresh(node.attr) for node in graph.inputs}
     outputs = lower(graph, DIALECT.templates).outputs
     order = walk(outputs)
     # A constant is listed as a leaf, whose "name" is the call that makes it from its text.
     constants = {node: leaf("") for node in order if node.op == "const" and not node.is_condition}
     statements, results = source.listing(
-        Graph(name, (*graph.inputs, *constants.values()), substitute(outputs, constants)),
+        Graph(graph.name, (*graph.inputs, *constants.values()), substitute(outputs, constants)),
         DIALECT,
         [*parameters.values(), *(f"number('{node.attr!r}', dtype)" for node in constants)],
         names,
@@ -81,9 +88,7 @@ def function_source(name: str, graph: Graph, usage: Usage, extra: Sequence[str] 
         for other in lacking:
             results[index] = f"spread({results[index]}, {parameters[other]})"
     casts = [f"{name} = ops.cast({name}, dtype)" for node, name in parameters.items() if node in order]
-    returned = as_tuple([f"rounded({result}, result)" for result in results])
-    header = f"def {name}(dtype, result, {', '.join([*parameters.values(), *extra])})"
-    return define(header, [*casts, *statements, f"return {returned}"])
+    return [*parameters.values()], [*casts, *statements], list(results)
 
 
 def cell_source(

@@ -43,16 +43,19 @@ def lift(subject: object, *examples: Any) -> Op[...]:
     """
     if isinstance(subject, Op):
         return subject
-    op, state = lift_with_state(subject, examples)
-    for name, shape in state.values():
+    warn_of_shapes(lifted := lift_with_state(subject, examples))
+    # It will be pickled by the name that it gets where it is made.
+    lifted.op.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+    return lifted.op
+
+
+def warn_of_shapes(lifted: Lifted) -> None:
+    for name, shape in lifted.state.values():
         if shape is not None:
             warn(
-                f"`{op.__name__}` reshapes `{name}` to {shape}, and an op broadcasts as NumPy does.\n"
+                f"`{lifted.op.__name__}` reshapes `{name}` to {shape}, and an op broadcasts as NumPy does.\n"
                 f"Pass it in that shape, or give its `axis` in a layer."
             )
-    # It will be pickled by the name that it gets where it is made.
-    op.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
-    return op
 
 
 def lift_with_state(subject: object, examples: Sequence[Any]) -> Lifted:

@@ -96,13 +96,13 @@ class _Explorer:
     def settled(self) -> BranchTrace:
         """The joined trace. The search starts again whenever it learns that an input is reshaped."""
         while True:
-            self._paths, known = 0, len(self._way.shapes)
+            self._paths, known = 0, dict(self._way.shapes)
             try:
                 trace = self._explored(())
             except Inexpressible:
-                if len(self._way.shapes) == known:
+                if self._way.shapes == known:
                     raise
-            if len(self._way.shapes) == known:
+            if self._way.shapes == known:
                 assert trace is not None
                 return trace
 

@@ -37,13 +37,14 @@ def with_more_axes(subject: Subject) -> Iterator[Subject]:
     """The subject at each higher rank that it takes: one more axis, and further ones up to five in all."""
     if subject.data is None:
         return
-    shape = subject.slots[subject.data].example.shape
-    for count in range(1, max(2, 6 - len(shape))):
+    slots = list(subject.slots)
+    for _ in range(max(1, 5 - slots[subject.data].example.ndim)):
+        shape = slots[subject.data].example.shape
         slots = [
-            slot._replace(example=_with_second_half(slot, (1,) * count + shape, 0))
+            slot._replace(example=_with_second_half(slot, (1, *shape), 0))
             if slot.example.shape == shape and not slot.is_state
             else slot
-            for slot in subject.slots
+            for slot in slots
         ]
         if deeper := _if_it_runs(subject, slots):
             yield deeper

@@ -131,5 +131,9 @@ def sum_to(term: Array, like: Array, *arrays: Array) -> Array:
     return summed(spread(term, like), broadcast(arrays, like.dtype.name))
 
 
+def deciding_dtypes_for_one_input(values: Sequence[Any], arity: int) -> list[str | None]:
+    return [None if isinstance(value, float) else value.dtype.name for value in values]
+
+
 def rounded_for_one_input(value: Array, dtype: str) -> Array:
     return value.astype(dtype)

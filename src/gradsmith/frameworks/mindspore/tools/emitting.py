@@ -6,7 +6,8 @@ from functools import reduce
 
 from gradsmith.adapters.emitting import drop_in, emitter, formulas
 from gradsmith.adapters.emitting.axes import AXES, fitted
-from gradsmith.adapters.emitting.draft import Draft, LayerStyle
+from gradsmith.adapters.emitting.draft import Draft
+from gradsmith.adapters.emitting.layers import LayerStyle, layer
 from gradsmith.compiler.differentiate import Usage, differentiate
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.program import Program
@@ -22,9 +23,9 @@ def _declare(state: Sequence[drop_in.Owned]) -> list[str]:
         tensor = f"Tensor({one.literal}){'.astype(ms.bfloat16)' * (one.dtype == 'bfloat16')}"
         # MindSpore's checkpoints leave buffers out, so one that is to be saved is a frozen Parameter.
         parameter = f"ms.Parameter({tensor}, {one.name!r}{', requires_grad=False' * (not one.trainable)})"
-        return drop_in.assignment(one.name, parameter) if one.persistent else drop_in.buffer_in(one, tensor)
+        return parameter if one.persistent else tensor
 
-    return drop_in.in_containers(state, "nn.Cell()", one_of)
+    return drop_in.in_containers(state, "nn.Cell()", one_of, lambda one: not one.persistent)
 
 
 _LAYER = LayerStyle(
@@ -51,11 +52,11 @@ class MindSporeEmitter:
                 "# MindSpore would compile two like calls once, and they would draw the same noise.\n"
                 f"{draft.name}.__function_forbid_reuse__ = True"
             )
-        return draft.text("for MindSpore", [*public, draft.layer(_LAYER)])
+        return draft.text("for MindSpore", [*public, layer(draft, _LAYER)])
 
 
 def _runner(draft: Draft, program: Program) -> str:
-    """The rule's Cell returns the compute dtype, so that one Cell serves every dtype."""
+    """Defines the function that converts a variant's operands, calls its Cell, and rounds the results."""
     cell = _cell(draft, program)
     rule = f"{cell}_instance"
     draft.setup.append(f"{rule} = {cell}()")
@@ -84,40 +85,39 @@ def _runner(draft: Draft, program: Program) -> str:
 
 
 def _cell(draft: Draft, program: Program) -> str:
+    """Defines the Cell that has the rule. It returns the compute dtype, so one Cell serves every dtype."""
     program, axes = fitted(draft, program, "ms.constexpr(check=False)")
     extra, is_single = [AXES] if axes else [], len(program.graph.outputs) == 1
     backward = differentiate(program.graph, formulas.usage_of(program))
     scalars = {program.graph.inputs[position] for position in formulas.option_positions(program)}
 
-    def formula(role: str, graph: Graph, full: frozenset[int]) -> tuple[str, list[str]]:
+    def define(role: str, graph: Graph, usage: Usage) -> str:
+        """Defines a function of the graph's inputs, which gives its outputs in the compute dtype."""
         scalar = frozenset(position for position, node in enumerate(graph.inputs) if node in scalars)
-        usage = Usage(frozenset(), scalar, full)
-        names = draft.names("dtype", "parts", *extra)
-        name = draft.define(role, lambda name: cells.function_source(name, graph, usage, extra))
-        return name, [names.fresh(node.attr) for node in graph.inputs]
+        names = draft.names(*cells.RESERVED, *extra)
+        given, statements, results = cells.listing(graph, usage._replace(scalar=scalar), names)
+        if role == "forward":
+            first = [f"{one} = {axes}({cells.shapes_of(given)})" for one in extra]
+            first.append(f"dtype = dtypes_for({', '.join(f'{one}.dtype' for one in given)})[0]")
+            # In PyNative, MindSpore 2.10 hands `bprop` a tuple of one gradient unpacked, so return no tuple.
+            last = f"return {results[0] if is_single else cells.as_tuple(results)}"
+            return draft.define_function(role, given, [*first, *statements, last])
+        sealed = [reduce("first_order({}, {})".format, given, f"parts[{i}]") for i in range(len(results))]
+        statements = [line for line in statements if not line.startswith(f"{given[0]} = ")]
+        body = [f"dtype = {given[0]}.dtype", *statements, f"parts = {cells.as_tuple(results)}"]
+        return draft.define_function(role, [*given, *extra], [*body, f"return {cells.as_tuple(sealed)}"])
 
-    name, given = formula("forward", program.graph, frozenset())
-    body = [
-        *(f"{one} = {axes}({cells.shapes_of(given)})" for one in extra),
-        f"dtype = dtypes_for({', '.join(f'{one}.dtype' for one in given)})[0]",
-        f"return {name}(dtype, dtype, {', '.join([*given, *extra])}){'[0]' * is_single}",
+    value = define("forward", program.graph, Usage(frozenset()))
+    # A stage's first input is a gradient in the compute dtype, and has the stage's shape.
+    names = [
+        define("backward", one.graph, Usage(frozenset(), full=frozenset({0}))) for one in backward.stages
     ]
-    value = draft.define_function("value", given, body)
-    stages = []
-    for stage in backward.stages:
-        # A stage's first input is a gradient in the compute dtype, and has the stage's shape.
-        name, given = formula("backward", stage.graph, frozenset({0}))
-        parts = [reduce("first_order({}, {})".format, given, f"parts[{i}]") for i in range(len(stage.sums))]
-        body = [
-            f"parts = {name}({given[0]}.dtype, {given[0]}.dtype, {', '.join([*given, *extra])})",
-            f"return {cells.as_tuple(parts)}",
-        ]
-        name = draft.define_function("gradients", [*given, *extra], body)
-        stages.append(f"{name}({{}}, {axes}({{shapes}}))" if axes else f"{name}({{}})")
+    stages = [f"{name}({{}}, {axes}({{shapes}}))" if axes else f"{name}({{}})" for name in names]
 
     def write(name: str) -> str:
-        # In PyNative, MindSpore 2.10 hands `bprop` a tuple of one gradient unpacked, so return no tuple.
         text = cells.cell_source(name, program.graph, backward, value + "({})", stages)
+        if draft.has_one_input:
+            text = re.sub(r"sum_to\((parts\[\d+\]), \w+\.shape\)", r"\1", text)
         return text.replace("dout[0]", "dout") if is_single else text
 
     return draft.define("cell", write)

@@ -7,7 +7,8 @@ import hashlib
 from collections.abc import Sequence
 
 from gradsmith.adapters.emitting import drop_in, emitter, formulas
-from gradsmith.adapters.emitting.draft import Draft, LayerStyle
+from gradsmith.adapters.emitting.draft import Draft
+from gradsmith.adapters.emitting.layers import LayerStyle, layer
 from gradsmith.compiler.differentiate import nonlinear_rule
 from gradsmith.compiler.graph import Graph
 from gradsmith.compiler.program import Program
@@ -47,7 +48,7 @@ class MXNetEmitter:
 
     def write(self, draft: Draft) -> str:
         draft.refuse_reductions("MXNet", "Call the op itself there")
-        return draft.text("for MXNet", [draft.function(_runner), draft.layer(_LAYER)])
+        return draft.text("for MXNet", [draft.function(_runner), layer(draft, _LAYER)])
 
 
 def _runner(draft: Draft, program: Program) -> str:

@@ -33,10 +33,6 @@ class Operands:
     def tensors(self) -> dict[int, Any]:
         return {i: value for i, value in enumerate(self.values) if isinstance(value, _TENSOR)}
 
-    def one(self) -> Any:
-        """A scalar on the operands' device."""
-        return self.F.stop_gradient(self.F.ones_like(self.F.sum(next(iter(self.tensors().values())))))
-
     def _converted(self, value: Any) -> Any:
         if isinstance(value, numbers.Real):
             return float(value)
@@ -56,12 +52,18 @@ def _dtype_name(tensor: Any) -> str:
     return str(np.dtype(tensor.dtype).name)
 
 
+def _one(operands: Operands) -> Any:
+    """A scalar on the operands' device."""
+    F = operands.F
+    return F.stop_gradient(F.ones_like(F.sum(next(iter(operands.tensors().values())))))
+
+
 def draw(operands: Operands, likes: Sequence[Sequence[int]]) -> None:
     """Adds uniform noise for each of `likes`, in the shape of the operands at those positions."""
     F = operands.F
     for like in likes:
         tensors = [tensor for position, tensor in operands.tensors().items() if position in like]
-        ones = F.cast(spread(F, tensors or [operands.one()])[0], "float32")
+        ones = F.cast(spread(F, tensors or [_one(operands)])[0], "float32")
         # MXNet's generator rounds to float32, and now and then up to 1.
         noise = F.clip(F.random.uniform_like(ones), 0, 1 - 2.0**-24)
         operands.values.append(F.stop_gradient(F.cast(noise, operands.compute)))
@@ -101,7 +103,7 @@ def run_custom(operands: Operands, kind: str, results: int) -> Any:
     """
     F, compute = operands.F, operands.compute
     tensors = [
-        constant(operands.one(), compute, value) if isinstance(value, float) else value
+        constant(_one(operands), compute, value) if isinstance(value, float) else value
         for value in operands.values
     ]
     made = F.Custom(*(F.stack(tensor) for tensor in tensors), op_type=kind, result=operands.result)

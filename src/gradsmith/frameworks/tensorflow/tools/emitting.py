@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from gradsmith.adapters.emitting import drop_in, emitter, formulas
-from gradsmith.adapters.emitting.draft import Draft, LayerStyle
+from gradsmith.adapters.emitting.draft import Draft
+from gradsmith.adapters.emitting.layers import LayerStyle, layer
 from gradsmith.frameworks.tensorflow.dialect import DIALECT
 
 _HELPERS = "gradsmith.frameworks.tensorflow.tools.emitting_helpers", "gradsmith.frameworks.tensorflow.floats"
@@ -43,4 +44,4 @@ class TensorFlowEmitter:
         # One text serves eager code, graphs and XLA, so it has what XLA needs.
         runner = partial(formulas.usual_runner, spelling=formulas.for_xla(DIALECT, "{}.static"))
         function = draft.function(runner, decorator="tf.autograph.experimental.do_not_convert")
-        return draft.text("for TensorFlow", [function, draft.layer(_LAYER)])
+        return draft.text("for TensorFlow", [function, layer(draft, _LAYER)])

@@ -17,7 +17,7 @@ from gradsmith.frameworks.tensorflow.portable import (
     reduced,  # noqa: F401  (for the formulas)
     rounded,
 )
-from gradsmith.frameworks.tensorflow.shapes import Shape, broadcast, shape_of, spread, summed
+from gradsmith.frameworks.tensorflow.shapes import SCALAR, Shape, broadcast, shape_of, spread, summed
 
 
 class Operands:
@@ -116,6 +116,10 @@ def sum_to(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:
 
 def rounded_for_one_input(value: Tensor, dtype: Any) -> Tensor:
     return tf.cast(value, dtype)
+
+
+def broadcast_for_one_input(shapes: Sequence[Shape]) -> Shape:
+    return next((shape for shape in shapes if shape.static.rank != 0), SCALAR)
 
 
 def sum_to_for_one_input(term: Tensor, like: Tensor, *shapes: Shape) -> Tensor:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from gradsmith.adapters.emitting import drop_in, emitter, formulas
-from gradsmith.adapters.emitting.draft import Draft, LayerStyle
+from gradsmith.adapters.emitting.draft import Draft
+from gradsmith.adapters.emitting.layers import LayerStyle, layer
 from gradsmith.frameworks.torch.dialect import DIALECT
 
 HELPERS = "gradsmith.frameworks.torch.tools.emitting_helpers", "gradsmith.frameworks.torch.portable"
@@ -14,9 +15,9 @@ def _declare(state: Sequence[drop_in.Owned]) -> list[str]:
     def one_of(one: drop_in.Owned) -> str:
         tensor = f"torch.tensor({one.literal}{', dtype=torch.bfloat16' * (one.dtype == 'bfloat16')})"
         parameter = f"torch.nn.Parameter({tensor}{', requires_grad=False' * (not one.trainable)})"
-        return drop_in.assignment(one.name, parameter) if one.is_parameter else drop_in.buffer_in(one, tensor)
+        return parameter if one.is_parameter else tensor
 
-    return drop_in.in_containers(state, "torch.nn.Module()", one_of)
+    return drop_in.in_containers(state, "torch.nn.Module()", one_of, lambda one: not one.is_parameter)
 
 
 _OWNERSHIP = drop_in.Ownership(_declare, lambda one: drop_in.attribute(one.name))
@@ -32,4 +33,4 @@ class TorchEmitter:
 
     def write(self, draft: Draft) -> str:
         runner = partial(formulas.usual_runner, spelling=formulas.Spelling(DIALECT), decorator=_OPAQUE)
-        return draft.text("for PyTorch", [draft.function(runner), draft.layer(LAYER)])
+        return draft.text("for PyTorch", [draft.function(runner), layer(draft, LAYER)])

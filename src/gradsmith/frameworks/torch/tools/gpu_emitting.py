@@ -8,6 +8,7 @@ from functools import partial
 
 from gradsmith.adapters.emitting import emitter, formulas
 from gradsmith.adapters.emitting.draft import Draft
+from gradsmith.adapters.emitting.layers import layer
 from gradsmith.compiler import stages
 from gradsmith.compiler.differentiate import Backward, Stage
 from gradsmith.compiler.graph import Graph
@@ -31,7 +32,7 @@ class TritonEmitter:
                 f"`{draft.name}` cannot be emitted for Triton, which takes only ASCII names.\nRename the op."
             )
         draft.refuse_reductions("Triton", 'Choose the target "torch"')
-        return draft.text("for PyTorch on Triton", [draft.function(_runner), draft.layer(emitting.LAYER)])
+        return draft.text("for PyTorch on Triton", [draft.function(_runner), layer(draft, emitting.LAYER)])
 
 
 def _runner(draft: Draft, program: Program) -> str:

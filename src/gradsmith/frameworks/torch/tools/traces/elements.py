@@ -55,6 +55,10 @@ class Outlines:
 
     def leaf(self, node: Node, outline: Shape) -> None:
         self._of_leaves[node] = outline
+        self.note(node, outline)
+
+    def note(self, node: Node, outline: Shape) -> None:
+        """Records a formula that has this outline, so that a later tensor can be repeated to it."""
         self._seen.setdefault(outline, node)
 
     def of(self, node: Node) -> Shape:
@@ -74,7 +78,7 @@ class Outlines:
             if math.prod(outline) == math.prod(shape) and is_large_enough and all(fits):
                 if outline is not least:
                     node = self._repeated(node, outline)
-                self._seen.setdefault(outline, node)
+                self.note(node, outline)
                 is_in_place = axes.is_same(shape, outline) and axes.is_same(shape, self.of(node))
                 return Element(node, outline, cause=None if is_in_place else cause)
         raise cause or error(f"repeats a tensor to the shape {shape}, which its inputs do not have")

@@ -267,7 +267,11 @@ class Tracer(TorchDispatchMode):
         if not axes.is_same(shape, value.outline) and self.way.movable.issuperset(moved):
             is_kept = (axes.long_sizes(self.outlines.of(one)) == axes.long_sizes(shape) for one in moved)
             if all(is_kept) and not reduces([value.node]):
-                self.way.shapes.update({one: shape for one in moved if one not in self.way.shapes})
+                # `w[:, None, None]` is two reshapes, and the later one counts.
+                shapes = self.way.shapes
+                shapes.update(
+                    {one: shape for one in moved if axes.depth(shape) > axes.depth(shapes.get(one, ()))}
+                )
         cause = value.cause or error(f"changes the shape of a tensor (`{name}`)")
         # A view has no record of its own.
         owner, known = self._storages[_storage_of(tensor)]
@@ -295,6 +299,7 @@ class Tracer(TorchDispatchMode):
             "An op's results have the shape of its inputs. Reduce outside, or use `keepdim=True`.",
         )
         nodes = table.REDUCTIONS[name](run.over, value.node, **named)
+        self.outlines.note(nodes[0], run.outline)
         knowns: list[Known] = [
             self._cast(Element(node, run.outline, None, share, cause), result, torch.int64)
             for node, result in zip(nodes, results, strict=False)
