@@ -63,9 +63,7 @@ def test_a_planted_fault_is_found(name, monkeypatch):
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_a_healthy_model_is_watched_without_a_warning(name):
-    found = [one for one in watched(*built(name)).findings if one.severity != "note"]
-    # CompressAI trains its quantiles by a second loss.
-    assert [one.where for one in found] == ["entropy_bottleneck.quantiles"] * (name == "compressai")
+    watched(*built(name)).assert_ok(strict=True)
 
 
 def test_a_quantised_layer_alone_has_no_finding():

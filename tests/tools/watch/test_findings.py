@@ -174,6 +174,32 @@ def test_a_parameter_without_a_gradient():
     assert "never called" in run.findings[1].message
 
 
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.tails, self.cut, self.idle = (nn.Parameter(torch.ones(6)) for _ in range(4))
+
+    def forward(self, x):
+        return x * self.gain * self.cut.detach()
+
+    def loss(self):
+        return (self.tails - 2).abs().sum() + self.cut.abs().sum()
+
+
+def test_a_parameter_of_a_second_loss_is_no_fault():
+    model = nn.Sequential(Bottleneck())
+    run = watched(model, data())
+    assert (problems(run), notes(run)) == (
+        [("no-grad", "0.cut"), ("no-grad", "0.idle")],
+        [("no-grad", "0.tails")],
+    )
+    assert "`Bottleneck.loss`" in str(run)
+    with run:
+        model(data()).sum().backward()
+        model[0].loss().backward()
+    assert notes(run) == []
+
+
 def test_a_query_for_some_gradients_is_not_a_fault():
     model, x = around(nn.ReLU()), data(grad=True)
     with gs.watch(model) as run:

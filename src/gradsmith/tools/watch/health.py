@@ -1,5 +1,6 @@
 """Findings about gradients that are finite, but missing, blocked, too small or too large."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 
 from gradsmith.adapters import Watcher
@@ -94,7 +95,7 @@ def _leaving(call: WatchedCall) -> float:
 
 
 def _vanishing(by_module: Mapping[str, list[WatchedCall]], top: float) -> Iterator[Finding]:
-    """Only if nothing earlier does better: a branch may be scaled down on purpose, beside a residual path."""
+    """Reports a faint gradient only if no earlier layer has more: a branch may be scaled down on purpose."""
     faint: list[tuple[str, float]] = []
     for name, calls in by_module.items():
         best = max(_leaving(call) for call in calls if call._is_leaf) if calls[0]._is_leaf else 0
@@ -154,7 +155,7 @@ def of_run(journal: Journal, tree: Tree[Watcher]) -> Iterator[Finding]:
     called = {call.name for call in calls}
     yield from _compiled(tree)
     if journal.expects_grads:
-        yield from _missing(journal, calls, called)
+        yield from _missing(journal, tree, calls, called)
     elif not journal.saw_backward:
         message = "No backward pass reached the model, so there are no gradients to show."
         yield _unseen("note", message, "Run backward inside the `with` block too.")
@@ -170,11 +171,19 @@ def _compiled(tree: Tree[Watcher]) -> Iterator[Finding]:
             yield Finding("compiled", "note", label(name), reason, "")
 
 
-def _missing(journal: Journal, calls: list[WatchedCall], called: set[str]) -> Iterator[Finding]:
+def _missing(
+    journal: Journal, tree: Tree[Watcher], calls: list[WatchedCall], called: set[str]
+) -> Iterator[Finding]:
     cut = next((call.name for call in calls if call._cuts), None)
     for member in journal.members:
         name = member.names[0]
         if not member.trainable or name in journal.reached:
+            continue
+        owner, _, attribute = name.rpartition(".")
+        if method := _own_loss(type(tree.modules.get(owner)), attribute):
+            message = f"It got no gradient. Forward does not train it, and `{method}` seems to."
+            fix = "Make sure that training goes backward from that loss too."
+            yield Finding("no-grad", "note", name, message, fix)
             continue
         message = "This parameter is trainable, and got no gradient."
         if called.isdisjoint(map(parent_of, member.names)):
@@ -183,6 +192,23 @@ def _missing(journal: Journal, calls: list[WatchedCall], called: set[str]) -> It
             message += f" The result of `{label(cut)}` is cut off from the graph."
         fix = "Look for a detach, a `no_grad` or an unused result after it. Freeze it if it should not learn."
         yield Finding("no-grad", "warning", name, message, fix)
+
+
+def _own_loss(kind: type, attribute: str) -> str | None:
+    """The name of a module's loss method that reads this attribute, where its forward method does not.
+
+    Such a parameter belongs to a second objective, as the quantiles of an entropy bottleneck do. One that
+    forward reads itself is meant to learn there, even if a penalty reads it too.
+    """
+
+    def reads(name: str) -> bool:
+        method = inspect.unwrap(one) if inspect.isfunction(one := getattr(kind, name, None)) else None
+        return inspect.isfunction(method) and attribute in method.__code__.co_names
+
+    losses = [name for name in dir(kind) if "loss" in name.lower() and reads(name)]
+    return (
+        f"{kind.__name__}.{losses[0]}" if losses and not reads("forward") and not reads("construct") else None
+    )
 
 
 def transformed() -> Finding:
