@@ -27,15 +27,17 @@ def _python_takes_ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
-def interrupted(action, moment=None):
+def interrupted(action, moment=None, only=None):
     """Runs `action`, with Ctrl-C at one of the places in our code where Python looks for signals.
 
-    Returns how many places it has passed.
+    Returns how many places it has passed. With `only`, those are in functions of that name.
     """
     passed = 0
 
     def on_event(frame, event, argument):
         nonlocal passed
+        if only not in (None, frame.f_code.co_name):
+            return
         # The callers too, since contextlib and the frameworks do some of our work.
         names = [one.f_globals.get("__name__", "") for one in (frame, frame.f_back) if one]
         if event in ("call", "c_return") and any(name.startswith("gradsmith.") for name in names):
@@ -116,12 +118,6 @@ def test_diff_leaves_the_port_as_it_was():
 
 
 def test_mindspore_is_left_as_it_was():
-    """In a process of its own: after many other tests, MindSpore 2.10 has crashed on these interrupts."""
-    run_python("from tests.tools.test_undo import interrupt_mindspore; interrupt_mindspore()")
-
-
-def interrupt_mindspore():
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     cell, x = ms.nn.Dense(2, 2), ms.Tensor([[1.0, 2.0]])
     recording = gs.record(ms.nn.Dense(2, 2), x)
 
@@ -135,6 +131,12 @@ def interrupt_mindspore():
 
     assert_no_trace(watch, state, tries=20)
     assert_no_trace(lambda: gs.diff(recording, cell), state, tries=10)
+    # MindSpore 2.10 segfaults if this Python function of its own raises under a node's `register_prehook`.
+    before, total = state(), interrupted(watch, only="register_hook")
+    assert total > 4
+    for moment in range(total):
+        interrupted(watch, moment + 1, only="register_hook")
+        assert state() == before, moment
 
 
 def test_a_device_other_than_cuda_is_seeded_and_restored():

@@ -199,7 +199,7 @@ class Checker(Models, Protocol):
 class Watcher(Interceptor, Protocol):
     """The adapter for `gs.watch`: hooks on modules, parameters and saved tensors, and the autograd graph.
 
-    A node of that graph has `next_functions`, `register_hook` and `register_prehook`, as in torch.
+    A node of that graph has `next_functions`, as in torch.
     """
 
     # Whether a parameter that backward does not reach gets zeros, rather than no call of its hook.
@@ -211,6 +211,10 @@ class Watcher(Interceptor, Protocol):
 
     def on_gradient(self, parameter: Any, callback: Callable[[Hashable, Any], None]) -> Any:
         """Calls back with the key of the parameter's edge and its gradient, until the result's `remove`."""
+
+    def hook_node(self, node: Any, hook: Callable[..., None], *, before: bool) -> Any:
+        """Calls `hook` before or after the node runs, with torch's arguments, until the result's `remove`."""
+        return node.register_prehook(hook) if before else node.register_hook(hook)
 
     def saving(self, packed: Packed, module: Any, nested: bool) -> AbstractContextManager[object] | None:
         """Calls `packed` with whatever is kept for backward. None where that cannot be seen."""

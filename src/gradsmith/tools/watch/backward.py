@@ -96,7 +96,10 @@ class BackwardPasses:
     def check(
         self, figures: Statistics, maker: WatchedCall | str, place: str, is_summed: bool = False
     ) -> None:
-        """`is_summed`: the gradient has come from several calls, whose own shares may show the cause."""
+        """Reports the first gradient of a pass that is not finite.
+
+        With `is_summed` it has come from several calls, whose own shares may show the cause.
+        """
         running = self.current()
         if not figures.nonfinite or not running.is_finite:
             return
@@ -136,7 +139,7 @@ class Tap:
         self._is_modified = base.is_modified if base else lambda: False
         for place, if_modified in [(edge, False), *([(base.edge, True)] if base else [])]:
             hook = partial(self._arrive, place.slot, place.convert, if_modified)
-            step.handles.append(place.node.register_prehook(hook))
+            step.handles.append(passes.adapter.hook_node(place.node, hook, before=True))
 
     def _arrive(self, slot: int, convert: Convert, if_modified: bool, gradients: tuple[Any, ...]) -> None:
         if gradients[slot] is None or self._is_modified() != if_modified:
@@ -174,7 +177,7 @@ class Flow:
         self._mask: Any = None
 
     def attach(self, roots: Iterable[Any], since: int, inputs: Mapping[str, list[Edge]]) -> None:
-        """Each input has its own edge first, and then any other that stands in for it."""
+        """Hooks the call's nodes that lead to its inputs. An input's own edge precedes any stand-in."""
         targets: dict[Hashable, dict[Hashable, Convert]] = {}
         for path, edges in inputs.items():
             self._paths.setdefault(edges[0].key, []).append(path)
@@ -183,7 +186,9 @@ class Flow:
         for node, found in self._consumers(roots, since, targets):
             parts = [(index, key, convert) for index, target in found for key, convert in target.items()]
             self._edges.update(key for _, key, _ in parts)
-            self._step.handles.append(node.register_hook(partial(self._send, parts)))
+            self._step.handles.append(
+                self._passes.adapter.hook_node(node, partial(self._send, parts), before=False)
+            )
 
     def leads_to(self, path: str) -> bool:
         """Whether the call's own nodes lead to this input."""
@@ -237,7 +242,7 @@ class Flow:
                 self._mask = self._passes.adapter.to_numpy(gradient) != 0
 
     def bypass(self, path: str, figures: Statistics) -> None:
-        """A view of an input has been modified in place, so its gradient skips the call's own nodes."""
+        """Takes the gradient of a view that was modified in place, which skips the call's own nodes."""
         if (source := self.views.get(path)) is None:
             return
         if size_of(self.call.inputs[source]) == size_of(figures):

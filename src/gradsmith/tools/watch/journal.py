@@ -1,4 +1,4 @@
-"""What a run remembers. It holds figures and names, never a tensor, unless `stop=True` asks for inputs."""
+"""The journal of a run: figures and names, and never a tensor unless `stop=True` asks for inputs."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ KEPT_STEPS = 16
 
 
 class Options(NamedTuple):
+    """The arguments of `gs.watch`."""
+
     every: int | None
     memory: bool
     scaler: Any
@@ -22,6 +24,8 @@ class Options(NamedTuple):
 
 
 class Event(NamedTuple):
+    """One firing of a hook, on the module or parameter `name`."""
+
     hook: str
     name: str
     grad_enabled: bool
@@ -57,6 +61,8 @@ class WatchedCall:
 
 @dataclass(frozen=True, slots=True)
 class ParameterStatistics(Statistics):
+    """A parameter's statistics, and those of its gradient."""
+
     grad: Statistics | None = None
 
 
@@ -73,6 +79,8 @@ class MemberInfo(NamedTuple):
 
 @dataclass(eq=False)
 class TrainingStep:
+    """One watched step: the calls from the model's first to the end of a backward pass."""
+
     number: int
     calls: list[WatchedCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
@@ -81,13 +89,15 @@ class TrainingStep:
     # To remove the hooks on this step's graph.
     handles: list[Any] = field(default_factory=list)
 
-    def let_go(self) -> None:
+    def remove_hooks(self) -> None:
         for handle in self.handles:
             handle.remove()
         self.handles.clear()
 
 
 class Journal:
+    """The steps that a run still keeps, and what it knows for good from all of them."""
+
     def __init__(self, options: Options):
         self.options = options
         self.steps: deque[TrainingStep] = deque()
@@ -114,12 +124,12 @@ class Journal:
         most_steps = KEPT_STEPS if self.options.every else KEPT_CALLS
         while len(self.steps) > most_steps or (self._kept_calls > KEPT_CALLS and len(self.steps) > 1):
             oldest = self.steps.popleft()
-            oldest.let_go()
+            oldest.remove_hooks()
             self._kept_calls -= len(oldest.calls)
             self.forgotten += 1
 
     def add(self, finding: Finding) -> None:
-        """Only the first of a kind in one place, so that a long run does not repeat itself."""
+        """Keeps only the first of a kind in one place, so that a long run does not repeat itself."""
         self.findings.setdefault((finding.code, finding.severity, finding.where), finding)
 
     def latest(self) -> TrainingStep:

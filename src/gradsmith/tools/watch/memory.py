@@ -1,4 +1,4 @@
-"""Counts what each call keeps for backward."""
+"""The count of the bytes that each call keeps for backward."""
 
 import weakref
 from collections.abc import Hashable, Iterable
@@ -10,12 +10,14 @@ from gradsmith.tools.watch.journal import WatchedCall
 
 
 class _Claim:
-    """Lives as long as the graph keeps a storage, after which its address may serve another."""
+    """A token that lives as long as the graph keeps a storage, after which its address may be reused."""
 
     __slots__ = ("__weakref__",)
 
 
 class Ledger:
+    """The storages that the graph keeps. Each is charged to the first call that saves it."""
+
     def __init__(self, adapter: Watcher):
         self._tensor_type, self._storage_of = adapter.tensor_type, adapter.storage_of
         self._claims: weakref.WeakValueDictionary[Hashable, _Claim] = weakref.WeakValueDictionary()

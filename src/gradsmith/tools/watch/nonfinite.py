@@ -1,4 +1,4 @@
-"""Finds where a NaN or an infinity first arises, and stays quiet about where it spreads to."""
+"""Findings about the place where a NaN or an infinity first arises, and not those that it spreads to."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,14 +18,14 @@ _MASK = "That is usual for a mask. Otherwise, look there for a log of 0 or an ov
 
 
 class _Stopped(GradsmithError):
-    """`inputs` holds copies of the call's tensor arguments, by path."""
+    """The error that `stop=True` raises. `inputs` holds copies of the call's tensor arguments, by path."""
 
     inputs: dict[str, Any]
 
 
 @dataclass
 class Taint:
-    """What a running call has been handed so far, by its caller or by its children."""
+    """The kinds of non-finite value that a running call has had from its caller or its children."""
 
     kinds: frozenset[str] = frozenset()
     # Whether a fault upstream has been reported, which explains anything that follows.
@@ -33,6 +33,8 @@ class Taint:
 
 
 class Origins:
+    """The search for the origins of non-finite values and gradients, as calls begin and end."""
+
     def __init__(self, journal: Journal):
         self._journal = journal
         self._outside = Taint()

@@ -16,7 +16,7 @@ _FIX_LATER = "Look after it for a rounding with no surrogate, a factor of zero, 
 
 
 def of_run(journal: Journal, found: Sequence[Finding]) -> Iterator[Finding]:
-    """Nothing that `found` explains already."""
+    """The `zero-grad` findings of a run, without those that `found` explains already."""
     if any(one.severity == "error" for one in found):
         return
     by_module = health.calls_by_module([call for step in journal.steps for call in step.calls])
@@ -82,5 +82,5 @@ def _empty_arguments(calls: Sequence[WatchedCall]) -> list[str]:
 
 
 def _cancels(name: str, arriving: Sequence[Statistics]) -> bool:
-    """A bias before a normalisation gets gradients that add up to zero, at times exactly."""
+    """Whether this is a bias whose gradients add up to zero, as they do before a normalisation."""
     return "bias" in name and all(abs(one.mean) <= 1e-3 * one.std for one in arriving)

@@ -28,7 +28,7 @@ _ONES = {np.dtype(kind): np.ones(_CHUNK, kind) for kind in (np.float32, np.float
 
 @dataclass(frozen=True, slots=True)
 class Statistics:
-    """`zeros` and `nonfinite` count elements. The other figures are of the finite elements alone."""
+    """A tensor's figures. `zeros` and `nonfinite` are counts, and the rest are of the finite elements."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -61,7 +61,7 @@ def unscaled(figures: Statistics, scale: float) -> Statistics:
 
 
 class Measurer:
-    """Measures each tensor once, although it is one call's result, its parent's, and the next one's input."""
+    """A cache of statistics, since one tensor is a call's result, its parent's, and the next one's input."""
 
     def __init__(self, adapter: Watcher):
         self._adapter = adapter
@@ -99,6 +99,8 @@ def over_time(values: NDArray[Any] | None, axis: int, of_norms: bool = False) ->
 
 
 class _Totals(NamedTuple):
+    """The sums and extremes of some values, from which their statistics follow."""
+
     size: int
     low: float
     high: float

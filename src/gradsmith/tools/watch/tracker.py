@@ -86,7 +86,7 @@ class Tracker:
         while self._stack.frames:
             self._stack.frames.pop().cleanup.close()
         for step in self._journal.steps:
-            step.let_go()
+            step.remove_hooks()
         self._end_step()
 
     def enter(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -153,7 +153,7 @@ class Tracker:
         return result
 
     def _begin_step_if_due(self, name: str) -> None:
-        """A step ends with its backward pass. In inference, each call of the model is one."""
+        """Begins a step if backward has ended the last one. In inference, each call of the model is one."""
         is_inference = not name and not self._adapter.grad_enabled() and not self._tree.model.training
         # With `every`, memory must stay bounded even if backward never comes.
         is_full = self._journal.options.every and self._step and len(self._step.calls) > KEPT_CALLS
@@ -212,7 +212,7 @@ class Tracker:
             self._passes.parameter(step, name, key, gradient)
 
     def _listen_for_backward(self, result: Any) -> None:
-        """All that a step costs when it is not watched: finding out when it is over."""
+        """Sets the only hooks of a step that is not watched, which tell when it is over."""
 
         def note(gradients: object) -> None:
             self._passes.ran = True
@@ -223,7 +223,7 @@ class Tracker:
                 if edge is not None and edge.node is not None:
                     base = self._adapter.base_of(tensor)
                     node = base.edge.node if base else edge.node
-                    self._step_hooks.callback(node.register_prehook(note).remove)
+                    self._step_hooks.callback(self._adapter.hook_node(node, note, before=True).remove)
 
     def _add_call(
         self, step: TrainingStep, frame: _OpenCall, caller: _OpenCall | None, inputs: dict[str, Statistics]
@@ -281,7 +281,7 @@ class Tracker:
         return label(name)
 
     def _with_new_nodes(self, result: Any, since: int) -> Any:
-        """A tensor that is only handed on gets a node, or its gradient would be that of all its users."""
+        """The result, with a view of any tensor that is only handed on, to give it a gradient of its own."""
         if type(result) is tuple:
             return tuple(self._with_new_nodes(item, since) for item in result)
         edge = self._adapter.edge_of(result) if isinstance(result, self._adapter.tensor_type) else None

@@ -76,9 +76,10 @@ class Interceptor(adapters.Interceptor):
 
 
 def run_one_at_a_time(undo: Undo) -> None:
-    """When a queued kernel raises, MindSpore 2.10 runs the next on the missing result, and may crash.
+    """Makes each kernel finish before the next one is queued.
 
-    BatchNorm's second derivative is one that does. `runtime.launch_blocking` could not be undone.
+    When a queued kernel raises, as BatchNorm's second derivative does, MindSpore 2.10 runs the next on the
+    missing result, and may crash. `runtime.launch_blocking` would do too, but cannot be undone.
     """
     context, setting = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
     undo.callback(context.set_param, setting, context.get_param(setting))
@@ -87,7 +88,10 @@ def run_one_at_a_time(undo: Undo) -> None:
 
 @contextmanager
 def recovering() -> Iterator[None]:
-    """After an exception inside `ms.grad`, MindSpore 2.10 takes every later gradient for a nested one."""
+    """A block that cleans up after an exception inside `ms.grad`.
+
+    Otherwise MindSpore 2.10 takes every later gradient for a nested one.
+    """
     was_differentiating = executor.grad_flag()
     try:
         yield

@@ -46,6 +46,11 @@ class Watcher(models.Interceptor, adapters.Watcher):
 
         return parameter.register_hook(hook)
 
+    def hook_node(self, node: Any, hook: Callable[..., None], *, before: bool) -> Any:
+        # MindSpore 2.10 calls Python from C++ for this, and segfaults if Ctrl-C makes that call raise.
+        with uninterrupted():
+            return super().hook_node(node, hook, before=before)
+
     def scale_of(self, scaler: Any) -> float | None:
         return float(scaler.scale_value.asnumpy()) if hasattr(scaler, "scale_value") else None
 
@@ -60,7 +65,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         return tensor.view(tensor.shape)
 
     def next_serial(self) -> int:
-        """Only a new node tells the count."""
+        """Makes a node, since MindSpore shows the count in no other way."""
         probe = ms.Tensor([0.0], ms.float32)
         probe.requires_grad_(True)
         node = probe.view((1,))._grad_node
@@ -75,7 +80,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         if serial != LEAF:
             return serial, slot
         # In MindSpore 2.10 a node never equals itself, and leaves share names. Its table of hooks is unique.
-        handle = node.register_prehook(lambda gradients: None)
+        handle = self.hook_node(node, lambda gradients: None, before=True)
         handle.remove()
         return id(handle.hook_dict_ref())
 

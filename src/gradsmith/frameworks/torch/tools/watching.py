@@ -121,7 +121,7 @@ class Watcher(models.Interceptor, adapters.Watcher):
         return Edge(node, tensor.output_nr, key, convert)
 
     def base_of(self, tensor: Tensor) -> ViewBase | None:
-        """Modifying a view in place cuts its node out of the graph. A Linear's result is often a view."""
+        """The base of a view, such as a Linear's result: a change in place cuts the view's node out."""
         base = tensor._base
         if base is None or base.grad_fn is None or base.dtype != tensor.dtype or not _is_dense(tensor):
             return None
