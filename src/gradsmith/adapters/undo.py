@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import starmap
 from typing import Any, TypeVar
 
 _Entered = TypeVar("_Entered")
@@ -90,6 +91,7 @@ class Undo:
             return self._actions.enter_context(context)
 
     def override(self, table: MutableMapping[str, Any], key: str, value: Any) -> None:
+        """Sets an entry of a table for the time being."""
         if key in table:
             self.callback(table.__setitem__, key, table[key])
         else:
@@ -98,15 +100,18 @@ class Undo:
 
     def preserve(self, objects: Iterable[Any]) -> None:
         """Puts the objects' attributes back afterwards, and what their lists, dicts and sets held."""
-        for attributes in map(vars, objects):
-            for container in (attributes, *attributes.values()):
-                if isinstance(container, dict | list | set):
-                    self.callback(refill, container, copy.copy(container))
+        kept = [
+            (container, copy.copy(container) if container else ())
+            for attributes in map(vars, objects)
+            for container in (attributes, *attributes.values())
+            if isinstance(container, (dict, list, set))
+        ]
+        self.callback(lambda: [*starmap(refill, kept)])
 
 
 def refill(container: Any, content: Any) -> None:
-    # Only what has changed, since some containers are frozen.
-    if _identities(container) != _identities(content):
+    """Gives a list, dict or set its earlier content, unless it has that: some containers are frozen."""
+    if (container or content) and _identities(container) != _identities(content):
         container.clear()
         (container.extend if hasattr(container, "extend") else container.update)(content)
 

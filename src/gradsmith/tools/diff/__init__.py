@@ -1,7 +1,7 @@
 """`gs.diff`: proves a ported model against a recording, one layer at a time.
 
-`matching` pairs modules and weights, `examiner` runs each call, `judge` draws the findings, and `causes`
-groups them.
+`matching` pairs modules and weights, `examiner` runs each call, `judge` draws the findings with `hints`
+and `remarks`, and `causes` groups them.
 """
 
 from typing import Any

@@ -9,7 +9,8 @@ from gradsmith.tools.diff.spread import Spread, compare_spread
 from gradsmith.tools.model import nested
 from gradsmith.tools.record.fitting import Fit, Leftover
 from gradsmith.tools.record.harness import Harness
-from gradsmith.tools.record.trial import Conditions, Nudge, Reading, Trial
+from gradsmith.tools.record.readings import Nudge, Reading
+from gradsmith.tools.record.trial import Conditions, Trial
 from gradsmith.tools.record.values import Stored
 from gradsmith.tools.record.verdict import ReadingVerdict, judged
 
@@ -48,7 +49,10 @@ class Examiner:
         self._call = harness.content.calls[index]
 
     def outcome(self) -> Outcome:
-        """It raises what the module does. Unknown keywords are dropped, or failing that go by position."""
+        """The outcome of the call. It raises whatever the module does.
+
+        Keywords that the port lacks are dropped, or failing that go by position.
+        """
         forward, arguments = self._harness.sandbox.adapter.forward_of(self._module), self._call.arguments
         fits: dict[tuple[Any, ...], Leftover] = {}
         for leftover in get_args(Leftover):

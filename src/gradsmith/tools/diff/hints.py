@@ -1,5 +1,6 @@
 """Guesses at why a layer differs, from its settings."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,18 +28,16 @@ class Hint(NamedTuple):
 
     text: str = ""
     cause: tuple[str, ...] = ()
+    # Whether it names a setting, which is a cause of its own even in a layer that lacks a weight.
+    is_setting: bool = False
+    # Without a `text`: facts that may bear on the fault, which follow the usual advice.
+    clues: tuple[str, ...] = ()
 
 
-def settings(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Hint:
-    """The settings that differ between the reference's module and the port's."""
+def settings(theirs: Mapping[str, Any], ours: Mapping[str, Any], of: str = "") -> Hint:
+    """The settings that differ between the reference's module and the port's. `of` names an inner module."""
     theirs, ours = ({k: _collapsed(v) for k, v in one.items() if k not in _IGNORED} for one in (theirs, ours))
-    pairs = [(name, name) for name in theirs if name in ours]
-    for group in _SYNONYMS:
-        lone = [
-            [name for name in group if name in a and name not in b]
-            for a, b in ((theirs, ours), (ours, theirs))
-        ]
-        pairs += zip(*lone, strict=False)
+    pairs = _namesakes(theirs, ours)
     # In a class of the user's own, one float on each side is probably the same setting.
     paired = {name for pair in pairs for name in pair}
     floats = [
@@ -50,9 +49,34 @@ def settings(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Hint:
         for a, b in ((theirs, ours), (ours, theirs))
     ]
     pairs += zip(*floats, strict=True) if [*map(len, floats)] == [1, 1] else ()
-    differing = [(a, b) for a, b in pairs if theirs[a] != ours[b]]
-    said = "; ".join(f"{a} is {theirs[a]!r}, and {b} is {ours[b]!r} in the port" for a, b in differing)
-    return Hint(said and f"The settings differ: {said}.", tuple(name for name, _ in differing))
+    return _differing([(a, b) for a, b in pairs if theirs[a] != ours[b]], theirs, ours, of)
+
+
+def float_settings(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Hint:
+    """The float settings of one name that differ. Recorded values may not show these, as for an epsilon."""
+    floats = [(a, b) for a, b in _namesakes(theirs, ours) if type(theirs[a]) is type(ours[b]) is float]
+    pairs = [(a, b) for a, b in floats if not math.isclose(theirs[a], ours[b], rel_tol=1e-6)]
+    return _differing(pairs, theirs, ours)
+
+
+def _namesakes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The pairs of settings that have the same name, or are synonyms."""
+    pairs = [(name, name) for name in theirs if name in ours]
+    for group in _SYNONYMS:
+        lone = [
+            [name for name in group if name in a and name not in b]
+            for a, b in ((theirs, ours), (ours, theirs))
+        ]
+        pairs += zip(*lone, strict=False)
+    return pairs
+
+
+def _differing(
+    pairs: list[tuple[str, str]], theirs: Mapping[str, Any], ours: Mapping[str, Any], of: str = ""
+) -> Hint:
+    said = "; ".join(f"{a} is {theirs[a]!r}, and {b} is {ours[b]!r} in the port" for a, b in pairs)
+    text = said and f"The settings{of and f' of `{of}`'} differ: {said}."
+    return Hint(text, tuple(name for name, _ in pairs), is_setting=bool(pairs))
 
 
 def momentum(theirs: Mapping[str, Any], ours: Mapping[str, Any], is_other_framework: bool) -> Hint:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.tools.diff import hints
+from gradsmith.tools.diff import hints, remarks
 from gradsmith.tools.diff.causes import Caused
 from gradsmith.tools.diff.examiner import Examiner, Outcome
 from gradsmith.tools.diff.matching import Matching
@@ -19,6 +19,7 @@ from gradsmith.tools.record.trial import Trial
 from gradsmith.tools.record.values import Stored, plain_settings
 from gradsmith.tools.record.verdict import ReadingVerdict
 from gradsmith.tools.report import Finding, Severity
+from gradsmith.tools.report.finding import listed
 
 _FIXES = {
     "forward": "Compare this layer's own code and settings: padding, epsilon, bias, rounding, mode.",
@@ -29,8 +30,6 @@ _FIXES = {
     "not-called": "Call it as `module(x)`, outside compiled code.",
 }
 _NOISE_FIX = "Compare the range or rate of its noise, the order of its draws, and what it does in training."
-# By chance, few elements lie at a jump.
-_SUSPICIOUS = 0.1
 _MOST_NAMED = 8
 
 
@@ -66,13 +65,20 @@ class Judge:
                 said = " ".join(str(error).split())[:400]
                 message = f"On the reference's arguments it raises {type(error).__name__}: {said}"
                 self.layers.append(ComparedCall(call.name, False, np.inf))
+                self._harness.faulty.add(index)
                 self._accuse("raised", call, module, message, hints.Hint("", (type(error).__name__,)))
 
     def _only_run(self, index: int, module: Any) -> None:
         """A call whose values cannot be compared can still show a crash."""
         call = self._harness.content.calls[index]
         reason = call.skipped or ""
-        self._skip(call.name, f"It cannot be compared: {reason}.", "Test it by other means.", reason[:20])
+        outer = call
+        while outer.skipped and outer.inline and outer.parent is not None:
+            outer = self._harness.content.calls[outer.parent]
+        fix = (
+            "Test it by other means." if outer.skipped else f"It is tested as part of `{label(outer.name)}`."
+        )
+        self._skip(call.name, f"It cannot be compared alone: {reason}.", fix, reason[:20])
         if not reason.startswith(("its argument", "it fails")):
             Trial(self._harness, index, module).run()
 
@@ -86,7 +92,9 @@ class Judge:
                 call.name, message, "Give the port a module for that.", self._matching.absence(blocker.name)
             )
             return
-        self._note_signature(call, module, trial)
+        self._note_uncalled(call, module, trial)
+        for remark in remarks.of_signature(call, trial):
+            self._add(remark.code, remark.severity, call.name, remark.message, remark.fix)
         outcome = self._without_other_estimates(call, outcome)
         errors = (
             [one.error for one in outcome.verdicts if one.reading.kind == kind] for kind in [*_FIXES][:3]
@@ -94,8 +102,13 @@ class Judge:
         is_ok = outcome.is_ok and call.name not in self._matching.faulty
         self.layers.append(ComparedCall(call.name, is_ok, *(max(some, default=None) for some in errors)))
         if outcome.is_ok:
-            self._remark(call.name, outcome)
+            if trial.changes_arguments:
+                self._harness.overwriting.add(index)
+            setting = hints.float_settings(*self._settings(call.name, module))
+            for remark in remarks.of_agreement(outcome, setting):
+                self._add(remark.code, remark.severity, call.name, remark.message, remark.fix, remark.cause)
             return
+        self._harness.faulty.add(index)
         said = self._faults(outcome)
         if "forward" in said:
             # A wrong value explains a wrong gradient, unless that is missing or comes from another result.
@@ -140,16 +153,32 @@ class Judge:
     def _hint(
         self, code: str, call: RecordedCall, module: Any, examiner: Examiner, outcome: Outcome
     ) -> hints.Hint:
-        theirs, ours = (
-            self._harness.recorded[call.name].settings,
-            plain_settings(self._adapter.settings_of(module)),
-        )
+        theirs, ours = self._settings(call.name, module)
         if code == "buffer-update":
             return hints.momentum(
                 theirs, ours, self._harness.content.framework != self._harness.sandbox.tree.framework
             )
-        if (hint := hints.settings(theirs, ours)).text or code != "forward":
+        if (hint := hints.settings(theirs, ours)).text:
             return hint
+        calls, trial = self._harness.content.calls, outcome.trial
+        included = dict.fromkeys(calls[inner].name for inner in trial.inlined if calls[inner].inline)
+        for name in included:
+            for inner in self._harness.counterparts(name):
+                if (hint := hints.settings(*self._settings(name, inner), of=name)).text:
+                    return hint
+        if code == "forward" and (hint := self._hint_at_values(examiner, outcome)).text:
+            return hint
+        clues = [*trial.unserved.values()][:1]
+        clues += [
+            f"The fault may be in {listed([f'`{name}`' for name in included])}, which it includes."
+        ] * bool(included)
+        return hints.Hint(clues=tuple(clues))
+
+    def _settings(self, name: str, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Those of the recorded module, and those of the port's."""
+        return self._harness.recorded[name].settings, plain_settings(self._adapter.settings_of(module))
+
+    def _hint_at_values(self, examiner: Examiner, outcome: Outcome) -> hints.Hint:
         if weight := examiner.transposed_weight(outcome):
             text = (
                 f"It matches if transposed: swap the first two axes of `{weight}`, in the port or in `names`."
@@ -164,7 +193,7 @@ class Judge:
         unused = (one.reading for one in outcome.wrong if not one.reading.actual.any())
         if reading := next((one for one in unused if one.kind == "parameter-grad"), None):
             return hints.Hint(f"In the port {reading.what} is zero. Is that weight used?", ("unused",))
-        return hint
+        return hints.Hint()
 
     def _without_other_estimates(self, call: RecordedCall, outcome: Outcome) -> Outcome:
         """Gluon's BatchNorm has no setting for the variance that it keeps, so that difference is a note."""
@@ -181,22 +210,9 @@ class Judge:
             verdicts.append(verdict)
         return outcome._replace(verdicts=verdicts)
 
-    def _note_signature(self, call: RecordedCall, module: Any, trial: Trial) -> None:
+    def _note_uncalled(self, call: RecordedCall, module: Any, trial: Trial) -> None:
         calls = self._harness.content.calls
-        if trial.fit.dropped:
-            listed = ", ".join(f"`{key}`" for key in trial.fit.dropped)
-            self._add(
-                "unmatched-argument",
-                "note",
-                call.name,
-                f"The port does not take {listed}, and ran without.",
-                "",
-            )
-        if trial.unreturned:
-            listed = ", ".join(f"`{path}`" for path in trial.unreturned)
-            message = f"The port does not return {listed}, from which the reference takes no gradient."
-            self._add("unmatched-result", "note", call.name, message, "")
-        for inner in (calls[index] for index in trial.inlined if index not in trial.extended):
+        for inner in (calls[index] for index in trial.inlined if index not in trial.unserved):
             if not inner.inline and any(
                 other is not module for other in self._harness.counterparts(inner.name)
             ):
@@ -204,32 +220,6 @@ class Judge:
                 self._add(
                     "not-called", "warning", inner.name, message, self._fix("not-called"), id(type(module))
                 )
-
-    def _remark(self, name: str, outcome: Outcome) -> None:
-        if outcome.spread:
-            message = (
-                "Its noise cannot be paired with the recorded draws, so it ran on its own. The spread of its "
-                "values agrees, and gradient flows as in the reference."
-            )
-            self._add(
-                "unpaired-noise", "note", name, message, "A small difference shows only in a large batch."
-            )
-        for verdict in outcome.verdicts:
-            reading = verdict.reading
-            if reading.kind.endswith("grad") and reading.expected.size and not reading.expected.any():
-                message = f"In the reference, {reading.what} is all zero, so the comparison says little."
-                self._add("zero-grad", "note", name, message, "If it should not be, record other inputs.")
-            elif verdict.excused:
-                is_many = (
-                    reading.kind in ("forward", "input-grad")
-                    and verdict.excused > _SUSPICIOUS * reading.actual.size
-                )
-                message = (
-                    f"{verdict.excused:,} of the {reading.actual.size:,} elements of {reading.what} differ, "
-                    f"but are within rounding of a jump or of a sum that cancels."
-                )
-                fix = "So many suggest another convention at ties, such as > for >=." if is_many else ""
-                self._add("excused", "warning" if is_many else "note", name, message, fix)
 
     def _accuse(
         self,
@@ -244,8 +234,9 @@ class Judge:
         cause = next(
             (self._matching.incomplete[one] for one in names if one in self._matching.incomplete), None
         )
-        fix = hint.text or (self._fix(code) if cause is None else "See the finding about its weights first.")
-        if cause is None or hint.text.startswith("The settings"):
+        usual = " ".join([self._fix(code), *hint.clues])
+        fix = hint.text or (usual if cause is None else "See the finding about its weights first.")
+        if cause is None or hint.is_setting:
             cause = code, id(type(module)), self._harness.recorded[call.name].type, hint.cause
         self.findings.setdefault(
             (code, "error", call.name), Caused(Finding(code, "error", label(call.name), message, fix), cause)

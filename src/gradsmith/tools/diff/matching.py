@@ -87,6 +87,15 @@ class Matching:
             if member.trainable and not weight.trainable:
                 message = "The port would train this weight, and the reference does not."
                 self._add("trainable", "warning", name, message, "Freeze it, or make it a buffer.")
+            elif weight.trainable and not member.trainable and not self._shows_gradient(name, key):
+                message = "The reference trains this weight, and the port would not."
+                self._add("trainable", "warning", name, message, "Make it a trainable parameter.")
+
+    def _shows_gradient(self, name: str, key: int) -> bool:
+        """Whether the recording has a gradient of this weight, which a port that freezes it will miss."""
+        found = (call.weight_grads[name] for call in self._content.calls if name in call.weight_grads)
+        is_compared = key in self._loans and self._loans[key].keeps_gradient
+        return is_compared and any(self._content.read(one).any() for one in found)
 
     def _loan(self, weight: Weight, member: Member) -> Loan | None:
         name, recorded = weight.names[0], self._content.read(weight.value.key)
@@ -110,7 +119,7 @@ class Matching:
         return Loan(weight, member, shape, layout, keeps_gradient, None if self._lend else own)
 
     def _shape(self, weight: Weight, member: Member, theirs: tuple[int, ...]) -> tuple[int, ...] | None:
-        """In which the port takes the values, if it can."""
+        """The shape in which the port takes the values, if it can."""
         name, ours = weight.names[0], self._adapter.shape_of(member.tensor)
         # MindSpore's Conv1d has an extra axis, and MXNet has no scalars.
         if [size for size in theirs if size != 1] == [size for size in ours if size != 1]:
@@ -135,7 +144,7 @@ class Matching:
         return None
 
     def _compare(self, weight: Weight, member: Member, theirs: Array, ours: Array) -> None:
-        """What the port's own values say, before it is lent any."""
+        """Reports a difference in the port's own values, where one matters."""
         name, is_saved = weight.names[0], weight.persistent and member.persistent
         if self._lend and is_saved and not _looks_chosen(theirs):
             return
@@ -216,7 +225,7 @@ def first_difference(theirs: Array, ours: Array, dtypes: tuple[str, ...]) -> int
 
 
 def _gravity(name: str, is_trained: bool, is_updated: bool) -> Severity:
-    """Of a weight that one side lacks. If a constant matters, the layer's values show that."""
+    """The severity for a weight that one side lacks. If a constant matters, the layer's values show that."""
     last = name.rpartition(".")[2]
     changes = (is_updated or last in _RUNNING) and last not in _DISPENSABLE
     return "error" if is_trained else "warning" if changes else "note"

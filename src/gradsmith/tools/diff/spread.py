@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.adapters.models import Array
-from gradsmith.tools.record.trial import Reading
+from gradsmith.tools.record.readings import Reading
 from gradsmith.tools.record.verdict import ReadingVerdict, are_alike, are_identical, judged
 
 # A fault is believed only after the larger number of runs, since rare noise may not show in the smaller.

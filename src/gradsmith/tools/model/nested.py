@@ -44,16 +44,16 @@ def leaves(value: Any, kind: Types) -> dict[str, Any]:
     return found
 
 
-def mapped(value: Any, kind: Types, change: Callable[[str, Any], Any]) -> Any:
-    """`value` with each leaf changed. Only the containers in which something has changed are copied."""
-    return _Walk(kind, change).visit(value, "")
+def mapped(value: Any, kind: Types, change: Callable[[str, Any], Any], copies_all: bool = False) -> Any:
+    """`value` with each leaf changed. The containers that hold a change are copied, or all of them."""
+    return _Walk(kind, change, copies_all).visit(value, "")
 
 
 class _Walk:
     """One traversal of a nested value, which gives each leaf a path of its own and stops at cycles."""
 
-    def __init__(self, kind: Types, change: Callable[[str, Any], Any]):
-        self._kind, self._change = kind, change
+    def __init__(self, kind: Types, change: Callable[[str, Any], Any], copies_all: bool):
+        self._kind, self._change, self._copies_all = kind, change, copies_all
         self._paths: set[str] = set()
         self._open: set[int] = set()
 
@@ -66,13 +66,13 @@ class _Walk:
             self._paths.add(path)
             return self._change(path, value)
         items = items_of(value)
-        if not items or id(value) in self._open:
+        if items is None or id(value) in self._open:
             return value
         self._open.add(id(value))
         visited = [(key, item, self.visit(item, f"{prefix}{key}.")) for key, item in items]
         self._open.remove(id(value))
         changes = {key: new for key, old, new in visited if new is not old}
-        return _rebuilt(value, changes) if changes else value
+        return _rebuilt(value, changes) if changes or self._copies_all else value
 
 
 def _rebuilt(value: Any, changes: dict[Any, Any]) -> Any:

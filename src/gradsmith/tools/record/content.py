@@ -64,6 +64,8 @@ class RecordedCall:
     updates: dict[str, str] = field(default_factory=dict)
     # For a call with several results: by result and then by argument, that result's part of the gradient.
     result_grads: dict[str, dict[str, str]] = field(default_factory=dict)
+    # Whether it changes an argument in place.
+    overwrites: bool = False
 
 
 @dataclass

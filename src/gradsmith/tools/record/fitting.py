@@ -4,9 +4,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
+from gradsmith.adapters.models import Types
 from gradsmith.language.introspection import read_signature
 from gradsmith.tools.model import nested
-from gradsmith.tools.record.values import Stored
+from gradsmith.tools.record.values import Stored, numbers_in
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -65,6 +68,22 @@ class Fit:
         named = {self._place(key): value for key, value in given.items()}
         defaults = {name: one.default for name, one in self._named.items() if one.default is not one.empty}
         return named | {name: default for name, default in defaults.items() if name not in named}
+
+    def differing(self, recorded: Mapping[Any, Any], given: Mapping[Any, Any], tensor: Types) -> list[Any]:
+        """The parameters for which the port's call and the recorded one differ, as far as no reading shows.
+
+        A trial reads the tensors and the numbers that both calls pass in the same place.
+        """
+        passed = self.renamed(recorded)
+        expected, actual, found = self.completed(passed), self.completed(given), []
+        for name in {**expected, **actual}:
+            pair = expected.get(name), actual.get(name)
+            theirs, ours = (numbers_in(one, (int, float, str, np.generic)) for one in pair)
+            for path in numbers_in(pair[0]).keys() & numbers_in(pair[1]).keys() if name in passed else ():
+                del theirs[path], ours[path]
+            counts = {len(nested.leaves(one, (Stored, tensor))) for one in pair}  # type: ignore[arg-type]
+            found += [name] * (len(counts) > 1 or theirs != ours)
+        return found
 
     def call(self, arguments: Mapping[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments to call with. It leaves positional ones positional."""

@@ -1,17 +1,21 @@
 """The loan of a recording's weights and modes to a model, which then runs the recorded calls one by one."""
 
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradsmith.adapters import Replayer
-from gradsmith.adapters.models import Array, Member
+from gradsmith.adapters.models import Array, Member, Unreadable
 from gradsmith.adapters.undo import Undo
+from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import Tree, parent_of
 from gradsmith.tools.record.content import Content, Weight
 from gradsmith.tools.record.fitting import Leftover
+from gradsmith.tools.record.values import Stored
 
 # (the module, its real call, its arguments, its keyword arguments) -> what the caller gets
 Handler = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -59,8 +63,16 @@ class Sandbox:
 class Harness:
     """A sandbox paired with a recording. `modules` maps each recorded name to the model's module."""
 
-    def __init__(self, sandbox: Sandbox, content: Content, modules: Mapping[str, Any], loans: list[Loan]):
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        content: Content,
+        modules: Mapping[str, Any],
+        loans: list[Loan],
+        is_reference: bool = False,
+    ):
         self.sandbox, self.content, self.modules = sandbox, content, modules
+        self.is_reference = is_reference
         self.ends = content.ends()
         self.recorded = {module.names[0]: module for module in content.modules}
         # By the id of the model's tensor.
@@ -69,15 +81,30 @@ class Harness:
         self.templates: dict[int, Any] = {}
         # For each, what has to become of the keywords that the model lacks.
         self.leftovers: dict[int, Leftover] = {}
+        # Those of them that the model gets wrong, and those in which it changes an argument in place.
+        self.faulty: set[int] = set()
+        self.overwriting: set[int] = set()
+        # By the id of a member's tensor: a checksum of its values, and the values if it has no loan.
+        self._checksums: dict[int, Hashable] = {}
+        self._unlent: dict[int, Array] = {}
 
     def counterparts(self, name: str) -> list[Any]:
+        """The model's callable modules for a recorded one: several, if only the reference shares it."""
         found = (self.modules.get(alias) for alias in self.recorded[name].names)
         called = (one for one in found if one is not None and not self.sandbox.adapter.is_container(one))
         return list({id(module): module for module in called}.values())
 
     def prepare(self) -> None:
+        """Gives the model the recorded weights and modes."""
+        adapter = self.sandbox.adapter
         for loan in self.loans.values():
             self.assign(loan)
+        for _, member in self.sandbox.tree.members():
+            # A port may keep state in a buffer where the reference has a plain attribute.
+            if (key := id(member.tensor)) not in self.loans and adapter.is_ready(member.tensor):
+                with suppress(Unreadable):
+                    self._unlent[key] = adapter.values_of(member.tensor)
+                    self._checksums[key] = _checksum(self._unlent[key])
         modes = {
             id(one): module.training
             for name, module in self.recorded.items()
@@ -87,10 +114,25 @@ class Harness:
         for name, module in self.sandbox.tree.modules.items():
             # A module that only the port has follows its parent.
             by_name[name] = modes.get(id(module), by_name.get(parent_of(name), False))
-            self.sandbox.adapter.set_training(module, by_name[name])
+            adapter.set_training(module, by_name[name])
 
     def assign(self, loan: Loan, change: Callable[[Array], Array] = lambda values: values) -> None:
-        self.sandbox.adapter.assign(loan.member.tensor, change(self.values(loan)))
+        adapter, tensor = self.sandbox.adapter, loan.member.tensor
+        adapter.assign(tensor, change(self.values(loan)))
+        self._checksums[id(tensor)] = _checksum(adapter.values_of(tensor))
+
+    def changed_values(self, old: Any, new: Any) -> Array | None:
+        """The values of a member's tensor `new`, unless they are those that were assigned to `old`."""
+        if id(old) not in self._checksums:
+            return None
+        values = self.sandbox.adapter.values_of(new)
+        return None if _checksum(values) == self._checksums[id(old)] else values
+
+    def restore(self, tensor: Any) -> None:
+        if loan := self.loans.get(id(tensor)):
+            self.assign(loan)
+        else:
+            self.sandbox.adapter.assign(tensor, self._unlent[id(tensor)])
 
     def values(self, loan: Loan) -> Array:
         """What the model's tensor holds at the start of each trial."""
@@ -103,11 +145,28 @@ class Harness:
         return [loan for loan in found if loan is not None]
 
     def loans_within(self, module: Any) -> list[Loan]:
-        seen, stack, found = {id(module)}, [module], {}
+        return list({id(loan): loan for one in self.within(module) for loan in self.loans_of(one)}.values())
+
+    def within(self, module: Any) -> list[Any]:
+        """The module, and every module inside it."""
+        found, stack = {id(module): module}, [module]
         while stack:
-            current = stack.pop()
-            found.update({id(loan): loan for loan in self.loans_of(current)})
-            children = {id(child): child for child in self.sandbox.adapter.children(current).values()}
-            stack += [child for key, child in children.items() if key not in seen]
-            seen.update(children)
+            children = {id(child): child for child in self.sandbox.adapter.children(stack.pop()).values()}
+            stack += [child for key, child in children.items() if key not in found]
+            found.update(children)
         return list(found.values())
+
+    def has_changed(self, recorded: Any, arguments: Any) -> bool:
+        """Whether the tensors in `arguments`, which were as recorded before a call, no longer are."""
+        adapter = self.sandbox.adapter
+        before, after = nested.leaves(recorded, Stored), nested.leaves(arguments, adapter.tensor_type)
+        return before.keys() != after.keys() or not all(
+            np.array_equal(
+                self.content.read(one.key).ravel(), adapter.array(after[path]).ravel(), equal_nan=True
+            )
+            for path, one in before.items()
+        )
+
+
+def _checksum(values: Array) -> Hashable:
+    return values.shape, zlib.crc32(values.ravel().view(np.uint8).data)

@@ -76,6 +76,13 @@ class Replay:
             self._by_ticket[key] = self._next(kind, shape)
         return self._by_ticket[key]
 
+    def expect(self, owners: range) -> None:
+        """Moves the spare draws of these calls among the expected ones, since the calls are to run."""
+        expected, spare = self._queues
+        if moved := [pair for pair in spare if pair[0] in owners]:
+            merged = sorted([*expected, *moved], key=lambda pair: pair[1].order)
+            self._queues = [deque(merged), deque(pair for pair in spare if pair[0] not in owners)]
+
     @property
     def count(self) -> int:
         return len(self._owners)

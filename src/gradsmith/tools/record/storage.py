@@ -183,6 +183,7 @@ def _from_manifest(manifest: Any, read: Any, version: int) -> Content:
             _typed(one.get("random", False), bool),
             _typed(one.get("updates", {}), dict),
             _typed(one.get("result_grads", {}), dict),
+            _typed(one.get("overwrites", False), bool),
         )
         for one in manifest["calls"]
     ]

@@ -3,13 +3,15 @@
 To the call's own code, a child's result is one more argument, and a child's argument one more result. So
 forward gives both kinds of result, and backward, from the recorded gradients of both, gives the gradients of
 both kinds of argument and of the weights.
+
+A recorded result is *served* in place of a child only if the child's own trial has tested the same thing. If
+the port calls the child otherwise, has changed it, or lets it overwrite an argument, the child runs.
 """
 
-import copy
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,26 +24,9 @@ from gradsmith.tools.record.content import Draw, RecordedCall
 from gradsmith.tools.record.fitting import Fit, Leftover
 from gradsmith.tools.record.harness import Harness, Loan
 from gradsmith.tools.record.noise import Replay
-from gradsmith.tools.record.values import Stored
-
-ReadingKind = Literal["forward", "input-grad", "parameter-grad", "buffer-update"]
-Nudge = Callable[[Array], Array]
-
-
-class Reading(NamedTuple):
-    """One array of the reference's, and what the model gave for it."""
-
-    kind: ReadingKind
-    what: str
-    expected: Array
-    actual: Array
-    dtypes: tuple[str, ...]
-    # The recorded tensor that this is the value or the gradient of, if any.
-    stored: Stored | None = None
-    # How many children had returned when the model made this value.
-    after: int = 0
-    # For an update, the values that it started from.
-    before: Array | None = None
+from gradsmith.tools.record.readings import Nudge, Reading, other_shape, paired
+from gradsmith.tools.record.values import Stored, numbers_in
+from gradsmith.tools.record.weights import TrialWeights
 
 
 class Conditions(NamedTuple):
@@ -76,13 +61,12 @@ class Trial:
         self.misfits: list[str] = []
         # The paths of results that the model lacks, and that nothing in the reference takes a gradient from.
         self.unreturned: list[str] = []
-        # By weight: its gradient, and its new values if the call has changed them.
-        self.weight_grads: dict[str, Array] = {}
-        self.updates: dict[str, Array] = {}
+        # Whether the call changes its arguments in place, and attributes of its module.
+        self.changes_arguments = self.sets_attributes = False
         # The calls inside this one that no recorded result has stood in for, in order.
         self.inlined = dict.fromkeys(range(index + 1, harness.ends[index]))
-        # Those of them that have run because the model gives them a tensor that the reference does not.
-        self.extended: set[int] = set()
+        # Those of them that have run although they could have been served, each with a sentence on why.
+        self.unserved: dict[int, str] = {}
         self._queues: dict[int, deque[int]] = {}
         for inner in self.inlined:
             if not self._content.calls[inner].inline:
@@ -91,14 +75,15 @@ class Trial:
         self.noise = self._replay()
         # The children with a detached argument, whose results have a gradient here. They are worth probing.
         self.suspects: set[int] = set()
+        # The result in the model's own containers, with `Stored` for tensors, if it can be served.
         self.template: Any = None
         self._served: list[tuple[Any, int, list[Array]]] = []
         self._roots: Roots = []
         self._taps: list[tuple[str, Stored]] = []
         self._gradients: dict[int, Array] = {}
-        # By the id of each module that has run: the module, and its loans with their names and first values.
-        self._ran: dict[int, tuple[Any, dict[str, tuple[Loan, Array]]]] = {}
+        self._has_begun = False
         self._undo = Undo()
+        self.weights = TrialWeights(harness, self._undo)
 
     @property
     def parts(self) -> list[RecordedCall]:
@@ -107,36 +92,34 @@ class Trial:
         return [self._call, *(calls[inner] for inner in self.inlined if not calls[inner].inline)]
 
     def run(self, compare_weights: bool = True) -> "Trial":
-        harness, conditions = self._harness, self.conditions
-        learned = self._learned()
+        harness, conditions, weights = self._harness, self.conditions, self.weights
+        learned = weights.learned(self._module, self._call)
         loans = [loan for loan in learned if loan.member.trainable]
         with self._undo:
             for loan in harness.loans_of(self._module) if conditions.nudge else ():
-                self._change(loan, partial(self._nudged, dtype=loan.weight.value.dtype))
+                weights.change(loan, partial(self._nudged, dtype=loan.weight.value.dtype))
             if conditions.transposed:
-                self._change(conditions.transposed, lambda values: values.swapaxes(0, 1))
+                weights.change(conditions.transposed, lambda values: values.swapaxes(0, 1))
+            weights.protect(self._module)
             # Their hooks lead back here, in a cycle through the graph that the garbage collector cannot see.
             self._undo.callback(self._roots.clear)
             harness.sandbox.handler = self._handle
             self._undo.callback(setattr, harness.sandbox, "handler", None)
-            with Undo() as undo:
-                if self.noise.has_draws and conditions.replays_noise:
-                    self._adapter.replace_noise(self.noise, undo)
-                gradients = self._tape.run(self._forward, [loan.member.tensor for loan in loans])
-            self._take_updates()
+            try:
+                with Undo() as undo:
+                    if self.noise.has_draws and conditions.replays_noise:
+                        self._adapter.replace_noise(self.noise, undo)
+                    weights.take_gradients(
+                        loans, self._tape.run(self._forward, [one.member.tensor for one in loans])
+                    )
+            finally:
+                weights.take_updates()
+            self.sets_attributes = weights.changed_attribute(self._module) is not None
         self._read_taps()
-        for loan, gradient in zip(loans, gradients, strict=True):
-            if gradient is not None:
-                name = loan.weight.names[0]
-                self.weight_grads[name] = self.weight_grads.get(name, 0) + gradient.reshape(-1)
         if compare_weights and conditions.only is None:
-            self._read_weights(learned)
-            self._read_updates()
+            self.readings += weights.read_gradients(learned, self.parts)
+            self.readings += weights.read_updates(self.parts, self.misfits)
         return self
-
-    def _change(self, loan: Loan, change: Nudge) -> None:
-        self._undo.callback(self._harness.assign, loan)
-        self._harness.assign(loan, change)
 
     def _replay(self) -> Replay:
         calls, ends = self._content.calls, self._harness.ends
@@ -158,15 +141,6 @@ class Trial:
             self.conditions.box_muller,
         )
 
-    def _learned(self) -> list[Loan]:
-        """The weights that the reference trains, and this call may use."""
-        loans = {id(loan): loan for loan in self._harness.loans_within(self._module)}
-        if elsewhere := set(self._call.weight_grads) - {loan.weight.names[0] for loan in loans.values()}:
-            loans |= {
-                id(one): one for one in self._harness.loans.values() if one.weight.names[0] in elsewhere
-            }
-        return [loan for loan in loans.values() if loan.weight.trainable]
-
     def _read_taps(self) -> None:
         paths = {id(stored): path for path, stored in nested.leaves(self._call.arguments, Stored).items()}
         for number, (what, stored) in enumerate(self._taps):
@@ -180,56 +154,13 @@ class Trial:
             actual = self._gradients.get(number, np.zeros_like(expected))
             self.readings.append(Reading("input-grad", what, expected, actual, (stored.dtype,), stored))
 
-    def _read_weights(self, loans: list[Loan]) -> None:
-        parts = self.parts
-        if self._content.version == 1 and any(call.random for call in parts):
-            return
-        for name, loan in {loan.weight.names[0]: loan for loan in loans}.items():
-            keys = [call.weight_grads[name] for call in parts if name in call.weight_grads]
-            actual = self.weight_grads.get(name)
-            if loan.keeps_gradient and (keys or (actual is not None and actual.any())):
-                expected: Array = np.zeros((), np.float32)
-                if keys:
-                    expected = loan.laid_out(np.asarray(sum(map(self._content.read, keys)))).reshape(-1)
-                actual = np.zeros_like(expected) if actual is None else actual
-                expected, what = np.broadcast_to(expected, actual.shape), f"the gradient of `{name}`"
-                self.readings.append(Reading("parameter-grad", what, expected, actual, self._dtypes(loan)))
-
-    def _take_updates(self) -> None:
-        for module, before in self._ran.values():
-            # By name, since a module may assign a new tensor.
-            for member in self._adapter.members(module):
-                if member.name in before:
-                    loan, old = before[member.name]
-                    new = self._adapter.values_of(member.tensor)
-                    if not np.array_equal(new, old, equal_nan=True):
-                        self.updates[loan.weight.names[0]] = new
-
-    def _read_updates(self) -> None:
-        parts = self.parts
-        loans = {loan.weight.names[0]: loan for _, own in self._ran.values() for loan, _ in own.values()}
-        for name, loan in loans.items() if self._content.version > 1 else ():
-            keys = [call.updates[name] for call in parts if name in call.updates]
-            # Each recorded update starts from the first values, so two do not tell where they end together.
-            if len(keys) == 1 or (not keys and name in self.updates):
-                first = self._harness.values(loan)
-                expected = loan.laid_out(self._content.read(keys[0])) if keys else first
-                actual, what = self.updates.get(name, first), f"`{name}` after the call"
-                if actual.size == expected.size:
-                    flat = expected.reshape(-1), actual.reshape(-1)
-                    self.readings.append(
-                        Reading("buffer-update", what, *flat, self._dtypes(loan), before=first)
-                    )
-                else:
-                    self.misfits.append(_other_shape(what, actual, expected))
-
-    def _dtypes(self, loan: Loan) -> tuple[str, str]:
-        return loan.weight.value.dtype, self._adapter.dtype_of(loan.member.tensor)
-
     def _forward(self) -> Roots:
         call, kind = self._call, self._adapter.tensor_type
-        args, kwargs = self.fit.call(self._made(call.arguments, "the gradient of its argument `{}`"))
+        arguments = self._made(call.arguments, "the gradient of its argument `{}`")
+        args, kwargs = self.fit.call(arguments)
         result = self._module(*args, **kwargs)
+        if call.parent is not None and not self.conditions.nudge and not self._harness.is_reference:
+            self.changes_arguments = self._harness.has_changed(call.arguments, arguments)
         recorded, tensors = nested.leaves(call.result, Stored), nested.leaves(result, kind)
         if call.parent is not None and 0 < len(tensors) < len(recorded):
             self.unreturned = [
@@ -237,7 +168,9 @@ class Trial:
             ]
             recorded = {path: stored for path, stored in recorded.items() if path not in self.unreturned}
         pairs = self._take(recorded, tensors, "its result `{}`")
+        self._take_numbers(call.result, result, "its result `{}`")
         if not call.inline and not self.misfits and len(pairs) == len(tensors):
+            result = nested.mapped(result, (int, float), numbers_in(call.result).get)
             self.template = nested.mapped(result, kind, lambda path, _: pairs[path])
         return self._roots
 
@@ -252,9 +185,10 @@ class Trial:
             inner = self._repeated(module, arguments)
         else:
             # The first call is the one on trial.
-            inner = self._serve(module, arguments) if self._ran else None
+            inner = self._serve(module, arguments) if self._has_begun else None
+        self._has_begun = True
         if inner is None:
-            self._protect(module)
+            self.weights.protect(module)
             return real(*args, **kwargs)
         call = self._content.calls[inner]
         what = f"the gradient that it sends to the result `{{}}` of `{label(call.name)}`"
@@ -281,21 +215,45 @@ class Trial:
         )
         recorded, given = fit.renamed(call.arguments), fit.completed(arguments)
         stored, tensors = nested.leaves(recorded, Stored), nested.leaves(given, self._adapter.tensor_type)
-        if len(tensors) > len(stored):
-            # Only running the child can tell whether that tensor, such as a mask, changes anything.
-            self.extended.add(inner)
+        if len(tensors) >= len(stored) and (why := self._need_to_run(inner, module, fit, arguments)):
+            self.unserved[inner] = why
+            self.noise.expect(range(inner, self._harness.ends[inner]))
             return None
         for done in range(inner, self._harness.ends[inner]):
             self.inlined.pop(done, None)
         what = f"what it passes to `{label(call.name)}` as `{{}}`"
         self._take(stored, tensors, what, inner in self.conditions.probed)
         self._served.append((module, inner, [reading.actual for reading in self.readings[start:]]))
-        numbers = nested.leaves(given, (int, float))
-        for path, number in nested.leaves(_without_tensors(recorded), (int, float)).items():
-            if path in numbers:
-                pair = np.array(float(number)), np.array(float(numbers[path]))
-                self.readings.append(Reading("forward", what.replace("{}", path), *pair, ("float64",)))
+        self._take_numbers(recorded, given, what)
         return inner
+
+    def _need_to_run(self, inner: int, module: Any, fit: Fit, arguments: dict[Any, Any]) -> str | None:
+        """A sentence on what the child's own trial has not tested. Only running it shows if that matters."""
+        harness, call = self._harness, self._content.calls[inner]
+        # The fault of a child that runs would be blamed on its parent too.
+        if harness.is_reference or inner in harness.faulty:
+            return None
+        if names := fit.differing(call.arguments, arguments, self._adapter.tensor_type):
+            listed = ", ".join(f"`{name}`" for name in names)
+            return f"It does not give `{call.name}` the reference's {listed}."
+        # What the reference has overwritten was a copy, so its recording does not show that.
+        if inner in harness.overwriting and not call.overwrites and self._content.version > 1:
+            return f"In the port, `{call.name}` changes its argument in place."
+        if name := next(filter(None, map(self.weights.changed_attribute, harness.within(module))), None):
+            return f"It changes `{name}` within `{call.name}`."
+        return None
+
+    def _take_numbers(self, recorded: Any, given: Any, what: str) -> None:
+        """Reads the Python numbers that both have in one place. They may have come from the arguments."""
+        numbers = nested.leaves(given, (int, float))
+        for path, number in numbers_in(recorded).items():
+            if path in numbers:
+                dtypes = (
+                    "float64",
+                    *(one.dtype for one in nested.leaves(self._call.arguments, Stored).values()),
+                )
+                pair = np.array(float(number)), np.array(float(numbers[path]))
+                self.readings.append(Reading("forward", what.replace("{}", path), *pair, dtypes))
 
     def _repeated(self, module: Any, arguments: dict[Any, Any]) -> int | None:
         """The call that a checkpoint is running again."""
@@ -304,17 +262,6 @@ class Trial:
         served = [(inner, seen) for other, inner, seen in self._served if other is module]
         equal = [inner for inner, seen in served if all(map(np.array_equal, seen, arrays))]
         return next(iter(equal), served[0][0] if served else None)
-
-    def _protect(self, module: Any) -> None:
-        """The next trial must not see what this one does to a module's attributes and running statistics."""
-        if id(module) not in self._ran:
-            before = {}
-            for member in self._adapter.members(module):
-                if loan := self._harness.loans.get(id(member.tensor)):
-                    self._undo.callback(self._harness.assign, loan)
-                    before[member.name] = loan, self._adapter.values_of(member.tensor)
-            self._ran[id(module)] = module, before
-            self._undo.preserve([module])
 
     def _nudged(self, values: Array, dtype: str) -> Array:
         nudge = self.conditions.nudge
@@ -341,13 +288,14 @@ class Trial:
             if also is not None:
                 also(gradient)
 
-        return nested.mapped(_fresh(recorded), Stored, make)
+        # The model may fill a list or a dict that it is given, and the recording must not keep that.
+        return nested.mapped(recorded, Stored, make, copies_all=True)
 
     def _take(
         self, recorded: Mapping[str, Stored], tensors: Mapping[str, Any], what: str, probe: bool = False
     ) -> dict[str, Stored]:
         """Reads the tensors that the model has made, and goes backward from them later."""
-        pairs, only = _paired(recorded, tensors), self.conditions.only
+        pairs, only = paired(recorded, tensors), self.conditions.only
         self.misfits += [
             f"It lacks {what.replace('{}', path)}: there are only the tensors {list(tensors)}."
             for path, stored in recorded.items()
@@ -357,7 +305,7 @@ class Trial:
             tensor, place = tensors[path], what.replace("{}", path)
             expected, actual = self._content.read(stored.key), np.array(self._adapter.to_numpy(tensor))
             if actual.shape != expected.shape and not actual.size == expected.size == 1:
-                self.misfits.append(_other_shape(place, actual, expected))
+                self.misfits.append(other_shape(place, actual, expected))
                 continue
             dtypes = stored.dtype, self._adapter.dtype_of(tensor)
             self.readings.append(
@@ -377,28 +325,5 @@ class Trial:
         return pairs
 
 
-def _paired(recorded: Mapping[str, Stored], given: Mapping[str, Any]) -> dict[str, Stored]:
-    """By the model's paths. A port may have a tuple for a dict, or other names for its keys."""
-    if len(recorded) != len(given):
-        return {path: recorded[path] for path in given if path in recorded}
-    others = iter(stored for path, stored in recorded.items() if path not in given)
-    return {path: recorded.get(path) or next(others) for path in given}
-
-
-def _other_shape(what: str, actual: Array, expected: Array) -> str:
-    return f"The shape of {what} is {actual.shape}, and the reference's {expected.shape}."
-
-
 def _is_detached(stored: Stored) -> bool:
     return stored.dtype in FLOAT_DTYPES and stored.grad is None
-
-
-def _without_tensors(recorded: Any) -> Any:
-    return nested.mapped(recorded, Stored, lambda path, stored: None)
-
-
-def _fresh(recorded: Any) -> Any:
-    """The model may fill an empty list or dict that it is given, and the recording must not keep that."""
-    return copy.deepcopy(
-        recorded, {id(stored): stored for stored in nested.leaves(recorded, Stored).values()}
-    )

@@ -97,6 +97,11 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None and name != "training"}
 
 
+def numbers_in(value: Any, kinds: Types = (int, float)) -> dict[str, Any]:
+    """The Python numbers, or other `kinds` of plain value, by path. The fields of a `Stored` are none."""
+    return nested.leaves(nested.mapped(value, Stored, lambda path, stored: None), kinds)
+
+
 def to_json(value: Any) -> Any:
     if isinstance(value, Stored):
         return {"tensor": value.key, "dtype": value.dtype, "grad": value.grad}

@@ -8,13 +8,15 @@ import numpy as np
 
 from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.tools.record.trial import Nudge, Reading
+from gradsmith.tools.record.readings import Nudge, Reading
 
 # For results. Gradients and running statistics are longer sums, and get more.
 TOLERANCES = {"float64": 1e-9, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 _FOR_GRADIENTS = 4
 # Each round nudges one way and then the other, so that one of the two crosses any jump that is near enough.
 _ROUNDS = 4
+# The least size that is taken for a mask's.
+_MASK = 1e3
 
 
 class ReadingVerdict(NamedTuple):
@@ -32,9 +34,10 @@ class ReadingVerdict(NamedTuple):
 def judged(
     readings: Sequence[Reading], again: Callable[[Nudge | None], Sequence[Reading]]
 ) -> list[ReadingVerdict]:
-    """`again` repeats the trial. An element is excused if inputs within rounding give the reference's value.
+    """A verdict on each reading of a trial, which `again` repeats.
 
-    That covers a rounding or a threshold that falls the other way, and a sum that cancels to mere noise.
+    An element is excused if inputs within rounding give the reference's value. That covers a rounding or a
+    threshold that falls the other way, and a sum that cancels to mere noise.
     """
     # One coarse tensor makes everything that is computed from it coarse.
     base = max((TOLERANCES.get(dtype, 0) for reading in readings for dtype in reading.dtypes), default=0)
@@ -83,7 +86,7 @@ def are_alike(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
 
 
 def are_identical(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
-    """Up to the order of a parallel sum."""
+    """Whether two runs gave the same, up to the order of a parallel sum."""
     return are_alike(first, second) and all(
         np.allclose(one.actual, other.actual, 1e-4, 1e-4 * typical(one.actual), equal_nan=True)
         or one.kind == "parameter-grad"
@@ -92,10 +95,18 @@ def are_identical(first: Sequence[Reading], second: Sequence[Reading]) -> bool:
 
 
 def typical(values: Array) -> float:
-    """The upper quartile of the sizes that are not zero. A few huge ones would swamp a mean."""
+    """The upper quartile of the sizes that are not zero. A few huge ones would swamp a mean.
+
+    So would an additive mask, so a large size that fills a tenth of the tensor does not count.
+    """
     sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
-    rank = 3 * (sizes.size - 1) // 4
-    return float(np.partition(sizes, rank)[rank]) if sizes.size else 0.0
+    while sizes.size:
+        rank = 3 * (sizes.size - 1) // 4
+        quartile = float(np.partition(sizes, rank)[rank])
+        if quartile < _MASK or (np.abs(sizes - quartile) <= 0.01 * quartile).sum() < max(3, sizes.size / 10):
+            return quartile
+        sizes = sizes[sizes < 0.99 * quartile]
+    return 0.0
 
 
 class _Band:

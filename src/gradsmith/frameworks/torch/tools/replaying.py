@@ -1,6 +1,6 @@
 """The adapter through which `gs.diff` and `gs.record` run a torch Module on borrowed weights and noise."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, final
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsmith import adapters
-from gradsmith.adapters.models import Array, NoiseKind, NoiseSource, Roots
+from gradsmith.adapters.models import Array, Member, NoiseKind, NoiseSource, Roots
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.torch.tools import models
@@ -27,6 +27,14 @@ class Replayer(models.Interceptor, adapters.Replayer):
             raise GradsmithError(
                 "The model has a lazy module whose weights do not exist yet.\nCall it once first."
             )
+
+    def members(self, module: nn.Module) -> Iterator[Member]:
+        """Buffers are not persistent in a module whose own `state_dict` is empty, as in Brevitas."""
+        members = super().members(module)
+        if type(module).state_dict is nn.Module.state_dict or module._parameters or module._modules:
+            return members
+        saved = module.state_dict()
+        return (member._replace(persistent=member.persistent and bool(saved)) for member in members)
 
     def borrow(self, modules: Sequence[nn.Module], weights: Sequence[Tensor], undo: Undo) -> None:
         for weight in weights:
