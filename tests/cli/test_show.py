@@ -66,3 +66,9 @@ def test_bad_input_exits_with_2_and_writes_nothing(show, tmp_path, arguments, me
     code, text = show(*arguments)
     assert (code, list(tmp_path.iterdir())) == (2, [])
     assert message in text
+
+
+def test_an_op_that_raises_is_named_with_its_line(show, tmp_path):
+    (tmp_path / "modes.py").write_text("import gradsmith as gs\nf = gs.op(lambda x, *, mode: {'a': x}[mode])")
+    code, text = show("modes.py:f")
+    assert (code, "raises KeyError at modes.py:2" in text) == (2, True)

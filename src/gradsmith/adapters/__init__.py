@@ -182,7 +182,7 @@ class Checker(Models, Protocol):
         return False
 
     def rule_call(self, frame: FrameType) -> RuleCall | None:
-        """What a frame that has just begun means, if it is the forward of an op that has a rule."""
+        """The call that a new frame begins, if it is the forward of an op that has a rule."""
         return None
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:

@@ -14,6 +14,7 @@ from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo, refill
 from gradsmith.errors import GradsmithError
 from gradsmith.language.introspection import read_signature
+from gradsmith.language.kinds import FRAMEWORKS
 
 Function = Callable[..., Any]
 # The id of a layer's parameter or buffer -> the tensor that takes its place.
@@ -35,7 +36,7 @@ class Opened(NamedTuple):
     rule: Function | None = None
     # Where `forward` takes other parameters than `call`.
     signature: inspect.Signature | None = None
-    widens: bool = False  # whether it is an op of ours with `widen=True`
+    op: Any = None  # the subject, if it is a gradsmith op
 
 
 class RuleCall(NamedTuple):
@@ -139,6 +140,14 @@ def arguments_of(frame: FrameType) -> tuple[Any, ...]:
     """The positional arguments of a frame that has just begun."""
     names, rest, _, values = inspect.getargvalues(frame)
     return (*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ()))
+
+
+def users_call(frame: FrameType) -> RuleCall | None:
+    """The call that the frame of an op's `__call__` begins, if the op's function is not a library's."""
+    (op, *args), (_, _, keywords, values) = arguments_of(frame), inspect.getargvalues(frame)
+    package = str(getattr(op, "__module__", "")).partition(".")[0]
+    is_users = package not in FRAMEWORKS and not package.startswith("gradsmith")
+    return RuleCall(op, tuple(args), values[keywords] if keywords else {}) if is_users else None
 
 
 def subclass_with(code: CodeType, base: type, method: str) -> Any:

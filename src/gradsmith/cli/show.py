@@ -15,6 +15,7 @@ from gradsmith.cli import targets
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import definition_of
 from gradsmith.tools import files
+from gradsmith.tools.check import source
 from gradsmith.tools.plot.curves import Curves, sample
 from gradsmith.tools.report import terminal
 from gradsmith.tools.report.layout import Table
@@ -41,7 +42,7 @@ def command(
         console.print(terminal.grid(Table("", ("op", "what it does"), rows, text_columns=2)))
         return
     op = _find(name)
-    curves = sample(definition_of(op, "`gradsmith show`"), {})
+    curves = _curves_of(op)
     if plot is not None:
         _save(curves, plot)
     bars = _PLAIN_BARS if console.options.ascii_only else _BARS
@@ -61,6 +62,21 @@ def _find(name: str) -> object:
             f"The catalogue has no `{name}`.\n{close}`gradsmith show` lists it. Name yours as file.py:name."
         )
     return getattr(ops, name)
+
+
+def _curves_of(op: object) -> Curves:
+    definition = definition_of(op, "`gradsmith show`")
+    try:
+        return sample(definition, {})
+    except GradsmithError:
+        raise
+    except Exception as error:
+        if (line := source.raising(error)) is None:
+            raise
+        raise GradsmithError(
+            f"`{definition.name}` raises {type(error).__name__} at {line}: {' '.join(str(error).split())}\n"
+            f"Mend that line, or give each option a default. One that has none is shown at 1."
+        ) from error
 
 
 def _sketches(curves: Curves, bars: str) -> str:

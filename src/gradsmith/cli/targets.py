@@ -32,7 +32,7 @@ def load(target: str) -> object:
 
 
 def has_name(target: str) -> bool:
-    """False for a bare file or module. A file's own path may hold a colon, as after a drive."""
+    """Whether a target ends in `:name`. A bare file's path may hold a colon too, as after a drive."""
     return ":" in target and not os.path.exists(target) and not target.lower().endswith(".py")
 
 

@@ -47,6 +47,12 @@ def test_a_random_op_is_drawn_once_and_leaves_the_generator_alone():
     assert np.random.random() == np.random.RandomState(3).random()
 
 
+@pytest.mark.parametrize("axis", [0, 2, -3, (1, 2, 3), None])
+def test_the_range_lies_along_an_axis_that_is_reduced(axis):
+    curves = sample(gs.op(lambda x: x / gs.amax(x, axis))._definition, {})
+    np.testing.assert_allclose(curves.value, curves.x / 4)
+
+
 def test_text_stays_text():
     figure = gs.op(lambda x, *, label=r"$\nothing$": x).plot()
     figure.savefig(io.BytesIO())

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+import gradsmith as gs
+
 
 class Case(NamedTuple):
     subject: Any
@@ -39,3 +41,41 @@ def function(value, rule):
 
 def step(x):
     return torch.where(x >= 0, 1, -1).to(x.dtype)
+
+
+def several(values, rule, fills=True):
+    """A Function with several results. `rule` takes their dys as a tuple, then the arguments."""
+
+    class Several(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            ctx.set_materialize_grads(fills)
+            ctx.save_for_backward(*args)
+            return values(*args)
+
+        @staticmethod
+        def backward(ctx, *dys):
+            return rule(dys, *ctx.saved_tensors)
+
+    return Several
+
+
+def neuron(spike):
+    @gs.scan
+    def leaky(x, v=gs.State(0.0)):
+        h = 0.9 * v + x
+        fired = spike(h - 1)
+        return fired, h * (1 - fired)
+
+    return leaky
+
+
+def neuron_with_a_rule(decay_in_rule):
+    scan = gs.scan(lambda x, v=gs.State(0.0): (0.9 * v + x > 1, 0.9 * v + x))
+
+    @scan.grad
+    def _(dy, x, v):
+        dh = dy[0] * gs.exp(-((0.9 * v + x - 1) ** 2)) + dy[1]
+        return dh, dh * decay_in_rule
+
+    return scan

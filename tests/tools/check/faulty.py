@@ -1,5 +1,7 @@
 """Hand-written torch ops, by the code that each deserves."""
 
+from dataclasses import make_dataclass
+
 import torch
 from torch import nn
 from torch.autograd import Function
@@ -7,7 +9,7 @@ from torch.nn import functional
 
 import gradsmith as gs
 from tests.tools.check import sound
-from tests.tools.check.corpus import case, function, randn, step
+from tests.tools.check.corpus import case, function, neuron, neuron_with_a_rule, randn, several, step
 
 
 class TutorialSign(Function):
@@ -312,6 +314,31 @@ def logistic_slope(dy, x):
     return dy * torch.exp(-25 * x) * 25 / (1 + torch.exp(-25 * x)) ** 2
 
 
+def softmax_with_a_bad_corner(dy, x):
+    y = x.softmax(-1)
+    dx = y * (dy - (dy * y).sum(-1, keepdim=True))
+    dx[39:, 63:] *= 2
+    return dx
+
+
+def step_and_double(window):
+    return several(lambda x: (step(x), 2 * x), lambda dy, x: dy[0] * window(x) + 2 * dy[1])
+
+
+@gs.op
+def group_norm(x, *, group=16):
+    return x / gs.sqrt(gs.mean(x * x, group=group) + 1e-3)
+
+
+@group_norm.grad
+def _(dy, x, *, group):
+    scale = 1 / gs.sqrt(gs.mean(x * x, group=group) + 1e-3)
+    return scale * dy - x * scale**3 * gs.mean(dy * x)
+
+
+WRONG_TANH = gs.op(lambda x: gs.tanh(x)).with_grad(lambda dy, x: dy * (1 - gs.tanh(x)))
+BACKWARDS_SPIKE = gs.op(lambda x: x > 0).with_grad(lambda dy, x: -dy * gs.exp(-x * x))
+FORGETS_ITS_WEIGHT = function(torch.mul, lambda dy, x, w: (dy, (dy * x).sum(0)))
 X, Y = randn(3, 4), randn(3, 4, seed=1)
 UNREDUCED = function(torch.mul, lambda dy, x, s: (dy * s, dy * x))
 
@@ -359,6 +386,24 @@ FAULTY = {
         "cumsum": case(function(lambda x: x.cumsum(0), lambda dy, x: dy.sum(0).expand_as(x)), X),
         "mean for sum": case(function(torch.mul, lambda dy, x, s: (dy * s, (dy * x).mean(0))), X, randn(4)),
         "redrawn mask": case(RedrawsItsMask),
+        "beside a step": case(several(lambda x: (step(x), x * x), lambda dy, x: dy[0] + dy[1] * x), X),
+        "beside a step, in an op": case(
+            gs.op(lambda x: (x > 0, x * x)).with_grad(lambda dy, x: dy[0] + dy[1] * x)
+        ),
+        "beside a copy": case(several(lambda x: (2 * x, x.clone()), lambda dy, x: dy[0] + dy[1]), X),
+        "one result beyond 20": case(
+            several(lambda x: (2 * x, x.sin()), lambda dy, x: 2 * dy[0] * (x < 20) + dy[1] * x.cos()), X
+        ),
+        "state of a scan": case(neuron_with_a_rule(0.5)),
+        "nested under a step": case(gs.op(lambda x: gs.ops.round_ste(4 * WRONG_TANH(x)))),
+        "nested beside stop_gradient": case(gs.op(lambda x: WRONG_TANH(x) * gs.stop_gradient(x))),
+        "under a step": case(lambda x: Round.apply(4 * function(torch.tanh, lambda dy, x: dy).apply(x)), X),
+        "weights of 1": case(FORGETS_ITS_WEIGHT, X, torch.ones(4)),
+        "bias of 0": case(function(torch.add, lambda dy, x, b: (2 * dy, dy.sum(0))), X, torch.zeros(4)),
+        "one element": case(function(lambda x: x.softmax(-1), softmax_with_a_bad_corner), randn(40, 64)),
+        "row for group": case(group_norm),
+        "detach beside statistics": case(sound.Renormalised(uses_its_buffer=False), X),
+        "in a dataclass": case(lambda one: one.x * one.x.detach(), make_dataclass("Batch", ["x"])(X)),
         "in a model": case(lambda x: function(torch.tanh, lambda dy, x: dy).apply(x @ Y.T.to(x)).sum(1), X),
     },
     "nonfinite-grad": {
@@ -392,6 +437,9 @@ FAULTY = {
         "no result": case(lambda x: None, X),
         "no result in inference": case(ReturnsOnlyInTraining),
         "frozen": case(ForgetsAFrozenInput, X, Y),
+        "unused result": case(
+            several(lambda x: (2 * x, -x), lambda dy, x: 2 * dy[0] - dy[1], fills=False), X
+        ),
         "view of dy": case(function(torch.neg, lambda dy, x: -dy.view(-1).view_as(x)), X),
         "transposed example": case(function(lambda x: x.view(-1), lambda dy, x: dy.reshape(x.shape)), X.T),
         "sliced example": case(lambda x: x.view(-1), X[:, :2]),
@@ -424,6 +472,9 @@ FAULTY = {
             X,
             against=function(step, lambda dy, x: dy * (x <= 0.737)),
         ),
+        "edge of one result": case(
+            step_and_double(lambda x: x < 0.737), X, against=step_and_double(lambda x: x <= 0.737)
+        ),
         "sign of dy": case(
             function(torch.maximum, lambda dy, x, b: (dy * (x >= b), None)), X, Y, against=gs.ops.lower_bound
         ),
@@ -449,6 +500,8 @@ FAULTY = {
         "mask": case(function(lambda x: torch.where(x > 0.5, x, 0), lambda dy, x: dy * (x <= 0.5)), X),
         "round": case(function(torch.round, lambda dy, x: -dy), X),
         "lobes": case(function(step, lambda dy, x: -sound.swish_sign(dy, x)), X),
+        "one result": case(step_and_double(lambda x: -1), X),
+        "in a scan": case(neuron(BACKWARDS_SPIKE)),
         "rows": case(function(sound.by_rows, lambda dy, x: -dy), X),
     },
     "late-parameter": {

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
-from tests.tools.check.corpus import case, function, randn, step
+from tests.tools.check.corpus import case, function, neuron, neuron_with_a_rule, randn, several, step
 
 
 class Sign(Function):
@@ -263,6 +263,53 @@ class SavesOddTensors(Function):
         return dy * ctx.saved_tensors[0].to(dy)
 
 
+class Renormalised(nn.Module):
+    """It keeps a moving average of its input. If it does not use that, its `detach` is a mistake."""
+
+    def __init__(self, uses_its_buffer=True):
+        super().__init__()
+        self.uses_its_buffer = uses_its_buffer
+        self.register_buffer("square", torch.ones(()))
+
+    def forward(self, x):
+        self.square = 0.9 * self.square + 0.1 * x.detach().square().mean()
+        return x / self.square.sqrt() if self.uses_its_buffer else x * x.detach()
+
+
+class Recompute(Function):
+    """A checkpoint that returns the gradients of the parameters that it is given, and accumulates others."""
+
+    @staticmethod
+    def forward(ctx, block, x, *parameters):
+        ctx.block, ctx.parameters = block, parameters
+        ctx.save_for_backward(x)
+        return block(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, dy):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            y = ctx.block(x)
+        if not ctx.parameters:
+            y.backward(dy)
+            return None, x.grad
+        sources = [x, *(one for one in ctx.parameters if one.requires_grad)]
+        found = iter(torch.autograd.grad(y, sources, dy))
+        return None, *(next(found) if one.requires_grad else None for one in (x, *ctx.parameters))
+
+
+class Recomputed(nn.Module):
+    def __init__(self, how, width=4):
+        super().__init__()
+        self.how, self.block = how, seeded(lambda: nn.Linear(width, width))
+
+    def forward(self, x):
+        if self.how == "torch":
+            return checkpoint(self.block, x, use_reentrant=True)
+        return Recompute.apply(self.block, x, *(self.block.parameters() if self.how == "passed" else ()))
+
+
 def by_rows(x):
     scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-3)
     return (7 * x / scale).round() * scale / 7
@@ -363,6 +410,24 @@ SOUND = {
         function(torch.mul, lambda dy, x, y: (dy * y, dy)), X.clone().requires_grad_(), Y
     ),
     "checkpoint": case(lambda x: checkpoint(Softmax.apply, x, use_reentrant=False), X),
+    **{
+        f"reentrant checkpoint, {how}": case(Recomputed(how), X) for how in ("torch", "passed", "accumulated")
+    },
+    "spectral norm": case(seeded(lambda: nn.utils.spectral_norm(nn.Linear(4, 3))), X),
+    "moving average": case(Renormalised(), X),
+    "step beside a square": case(several(lambda x: (step(x), x * x), lambda dy, x: dy[0] + 2 * dy[1] * x), X),
+    "scale with no gradient": case(several(lambda x: (by_rows(x), x.abs().amax(-1)), lambda dy, x: dy[0]), X),
+    "step behind a closed gate": case(
+        lambda x, gate: x + gate * (x + (x.round() - x).detach()), X, torch.zeros(4)
+    ),
+    "scan with a rule": case(neuron_with_a_rule(0.9)),
+    "scan with its state": case(
+        neuron(gs.ops.spike_atan), X.numpy(), kwargs={"v": Y[0].numpy(), "return_state": True}
+    ),
+    "gs.surrogate": case(gs.op(lambda x: gs.surrogate(gs.tanh(x), x))),
+    "gs.stop_gradient": case(gs.op(lambda x: x / gs.stop_gradient(1 + gs.amax(abs(x))))),
+    "nested scaled gradient": case(gs.op(lambda x: gs.tanh(gs.ops.scale_grad(x, factor=0.5)))),
+    "layer that widens": case(gs.torch.Layer(gs.op(lambda x: gs.surrogate(gs.tanh(x), x), widen=True)), X),
     "prelu": case(nn.PReLU(4)),
     "embedding": case(seeded(lambda: nn.Embedding(5, 3, sparse=True)), torch.tensor([0, 2, 2])),
     "batch norm": case(seeded(lambda: nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU()))),

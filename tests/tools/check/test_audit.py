@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import gradsmith as gs
 from tests.tools.check import faulty, sound
 from tests.tools.check import test_mindspore as cells
-from tests.tools.check.corpus import function, randn
+from tests.tools.check.corpus import function, neuron, neuron_with_a_rule, randn
 from tests.tools.watch.models import Net, apply
 
 X = randn(40, 30)
@@ -113,6 +113,55 @@ def test_the_rule_of_a_scan_is_checked():
     summed = gs.scan(lambda x, total=gs.State(0.0): (total + x, total + x))
     summed.grad(lambda dy, x, total: (dy[0] + dy[1], dy[0]))
     assert faults(gs.audit(gs.torch.Layer(summed), X)) == ["wrong-grad"]
+
+
+def test_a_rule_that_is_nested_in_another_op_is_checked():
+    layers = gs.op(lambda x: 2 * faulty.WRONG_TANH(x)), neuron(faulty.BACKWARDS_SPIKE)
+    report = gs.audit(around(*map(gs.torch.Layer, layers)), X)
+    assert faults(report) == ["wrong-grad", "opposes-value"]
+    assert ["used by `1`" in one.message for one in report.findings[:2]] == [True, False]
+
+
+def test_a_spike_does_not_hide_a_wrong_rule_for_the_state():
+    for decay, expected in ((0.9, []), (0.5, ["wrong-grad"])):
+        report = gs.audit(gs.torch.Layer(neuron_with_a_rule(decay)), X)
+        assert (faults(report), str(report).count("note surrogate")) == (expected, 1)
+
+
+def test_an_operator_of_torch_ops_is_checked():
+    with torch.library._scoped_library("audited", "DEF") as library:
+        library.define("doubled(Tensor x) -> Tensor")
+        library.impl("doubled", lambda x: 2 * x, "CPU")
+        torch.library.register_autograd("audited::doubled", lambda ctx, dy: 3 * dy, lib=library)
+        report = gs.audit(around(apply(torch.ops.audited.doubled)), X)
+    assert (report.checked, faults(report)) == (["doubled.default"], ["wrong-grad"])
+    assert "3 * dy" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("op", "code"),
+    [
+        (faulty.FORGETS_ITS_WEIGHT, "wrong-grad"),
+        (function(torch.mul, lambda dy, x, weight: (dy * weight, None)), "zero-grad"),
+    ],
+)
+def test_the_rule_for_a_new_weight_is_judged(op, code):
+    model = Net(lambda self, x: op.apply(x, self.weight), weight=nn.Parameter(torch.ones(30)))
+    assert faults(gs.audit(model, X)) == [code]
+
+
+def test_a_fault_that_the_sample_is_too_small_for_is_found():
+    softmax = function(lambda x: x.softmax(-1), faulty.softmax_with_a_bad_corner)
+    (finding,) = gs.audit(apply(softmax.apply), randn(40, 64)).findings
+    assert (finding.code, "`x[39, 63]`" in finding.message) == ("wrong-grad", True)
+
+
+@pytest.mark.parametrize("how", ["passed", "accumulated"])
+def test_a_checkpoint_of_the_users_own_is_sound(how):
+    model = sound.Recomputed(how)
+    report = gs.audit(model, randn(3, 4))
+    assert (report.checked, faults(report)) == (["Recompute"], [])
+    assert all(one.grad is None for one in model.parameters())
 
 
 def test_a_model_with_no_custom_op_gets_a_note():

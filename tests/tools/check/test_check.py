@@ -137,6 +137,12 @@ def test_a_tensor_that_cannot_be_read_is_not_the_users_fault():
     assert (finding.severity, finding.where) == ("note", "<lambda>")
 
 
+def test_a_subject_that_stops_working_gets_a_note():
+    calls = iter(range(40))
+    note = quick(lambda x: [next(calls), x.softmax(0)], X).findings[-1]
+    assert (note.code, "began to fail" in note.message) == ("incomplete", True)
+
+
 def test_a_layer_that_a_subject_makes_does_not_stay():
     model = faulty.MakesALayer()
     quick(model, X)

@@ -139,3 +139,15 @@ def test_tensorflow_draws_afterwards_what_it_would_have():
     assert np.array_equal(tf.random.uniform([2]), expected)
     assert not faults(report)
     assert report._data()["inputs"][0]["compared"] > 1000
+
+
+@pytest.mark.parametrize(
+    ("made", "tanh", "sign", "as_result"),
+    [(in_jax, jnp.tanh, JAX_SIGN, lambda dx: (dx,)), (in_tensorflow, tf.tanh, TF_SIGN, lambda dx: dx)],
+)
+def test_an_op_inside_a_function_is_judged_alone(made, tanh, sign, as_result):
+    reverse = made(lambda x: x * 1, lambda dy, x: as_result(-dy))
+    wrong = made(lambda x: tanh(x), lambda dy, x: as_result(dy))
+    x, ignore = tanh(X), ["unsupported", "wrong-second-order"]
+    assert not faults(gs.check(lambda x: tanh(reverse(x)), x, ignore=ignore))
+    assert faults(gs.check(lambda x: sign(wrong(x)), x, ignore=ignore)) == {"wrong-grad"}

@@ -4,7 +4,7 @@ The model runs once under the profiler of `check.rule_calls`. Each op that it ca
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +15,13 @@ from gradsmith.adapters.models import Roots
 from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
-from gradsmith.runtime.op import Op
+from gradsmith.runtime.op import Op, ScanOp
 from gradsmith.tools.audit.report import AuditReport
 from gradsmith.tools.check import stages
-from gradsmith.tools.check.faults import conduct
+from gradsmith.tools.check.faults import calling
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench, name_of
+from gradsmith.tools.check.parts import nesting, sampling
 from gradsmith.tools.check.rule_calls import Part, RuleCalls, kind_of
 from gradsmith.tools.check.runs import Failure, ProbeRun
 from gradsmith.tools.model import late, nested
@@ -58,12 +59,16 @@ def audit(
         for (code, about), finding in findings.found.items():
             if code not in findings.ignored:
                 report.add(finding, about if about in users else None, list(users.get(about, ())))
-        parts = [part for part in calls.parts.values() if _is_hand_written(part.call.op)]
-        for done, part in enumerate(parts):
+        parts = [
+            (part, list(users[kind_of(called.call.op)]))
+            for called in calls.parts.values()
+            for part in _hand_written(called, framework, bench)
+        ]
+        for done, (part, modules) in enumerate(parts):
             name = name_of(part.call.op)
             bench.clock.job = f"gs.audit, op {done + 1} of {len(parts)}, {name}"
             bench.clock.allow(_ALLOWED)
-            _check(part, tree.framework, bench, findings, list(users[kind_of(part.call.op)]), report)
+            _check(part, tree.framework, bench, findings, modules, report)
     if not parts and not any(made.call.fault for made in calls.made):
         message = "The model called no custom op with a hand-written gradient, so there was nothing to check."
         report.note("unsupported", label(""), message, "If it has some, call it in training mode.", findings)
@@ -78,15 +83,25 @@ def _with_weights(model: Any) -> Any:
     )
 
 
-def _is_hand_written(op: Any) -> bool:
-    if not isinstance(op, Op):
-        return True
-    rule = op._definition.step.rule
-    return rule is not None and not str(rule.__module__).startswith("gradsmith.")
+def _hand_written(part: Part, framework: str, bench: Bench) -> Iterator[Part]:
+    """The part if a user has written its rule, or else the ops inside it of which that is true."""
+    op = part.call.op
+    rule = op._definition.step.rule if isinstance(op, Op) else None
+    if str(getattr(rule, "__module__", "")).startswith("gradsmith."):
+        return
+    if not isinstance(op, Op) or (rule is not None and not isinstance(op, ScanOp)):
+        yield part
+        return
+    try:
+        subject = sampling.whole(part, framework, bench)
+    except GradsmithError:  # it has no float tensor
+        return
+    for inner in nesting.contents_of(subject, bench).parts:
+        yield from _hand_written(inner, framework, bench)
 
 
 def _observed(tree: Tree[Recorder], checker: Checker, arguments: Any, findings: Findings) -> RuleCalls:
-    """One forward pass. Its inputs need a gradient, as behind another layer, unless it cannot take that."""
+    """The calls of one forward pass. Its inputs need a gradient, unless the model cannot take that."""
     for taps in (True, False):
         calls = RuleCalls(checker, tree.modules.values())
         try:
@@ -107,7 +122,7 @@ def _observed(tree: Tree[Recorder], checker: Checker, arguments: Any, findings: 
                     f"The model fails on these arguments: {summary}\n"
                     f"Pass the ones that you call it with, as in `gs.audit(model, x, kwargs={{...}})`."
                 ) from error
-    conduct.report_calls(calls, checker, label(""), findings)
+    calling.report_calls(calls, checker, label(""), findings)
     return calls
 
 
@@ -146,10 +161,10 @@ def _run(
 
 
 def _note_idle(tree: Tree[Recorder], checker: Checker, calls: RuleCalls, findings: Findings) -> None:
-    for method in conduct.idle_rules(calls, checker, list(tree.modules.values())):
+    for method in calling.idle_rules(calls, checker, list(tree.modules.values())):
         # Backward does not run here, so a method that the class hands to a hook is given the benefit.
-        if not conduct.is_a_helper(method) and not _is_named(method, calls):
-            conduct.report_idle(method, checker, findings)
+        if not calling.is_a_helper(method) and not _is_named(method, calls):
+            calling.report_idle(method, checker, findings)
     called = {kind_of(made.call.op) for made in calls.made}
     for name, module in tree.modules.items():
         if checker.has_rule(type(module)) and type(module) not in called:

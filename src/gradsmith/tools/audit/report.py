@@ -1,10 +1,10 @@
 """The report on several ops: those that a model calls, or that a file defines."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradsmith.tools.check.findings import Findings
+from gradsmith.tools.check.findings import Findings, cause_of
 from gradsmith.tools.check.pictures import Picture
 from gradsmith.tools.check.stages import Examination
 from gradsmith.tools.report import SEVERITIES, Finding, Report
@@ -13,7 +13,7 @@ from gradsmith.tools.report.layout import Figure, Table
 
 
 class AuditReport(Report):
-    """`checked` holds the name of each op that has been judged."""
+    """The report of `gs.audit` and of `gradsmith check FILE`. `checked` names each op that was judged."""
 
     def __init__(self, title: str):
         self._heading = title
@@ -54,6 +54,10 @@ class AuditReport(Report):
 
     def _title(self) -> str:
         return self._heading
+
+    def _cause(self, finding: Finding) -> Hashable:
+        # Ops that are left out for one reason share an entry.
+        return super()._cause(finding) if finding.code == "incomplete" else cause_of(finding)
 
     def _summary(self) -> str:
         return f"{super()._summary()}; {len(self.checked)} op{'s' * (len(self.checked) != 1)} checked"

@@ -16,7 +16,7 @@ class OutOfTime(BaseException):
 
 
 class Clock:
-    """Only a large or slow subject is stopped, so a small one gets the same report on a busy machine."""
+    """A deadline that stops only a large or slow subject, so a busy machine changes no small one's report."""
 
     def __init__(self) -> None:
         self.progress = Progress()

@@ -1,7 +1,8 @@
 """The codes that `gs.check` reports, and how a finding words its input."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ class Spot(NamedTuple):
 
 
 class Findings:
-    """All that a check has found so far."""
+    """The findings of one check so far, each under its code and the thing that it is about."""
 
     def __init__(self, ignore: Iterable[str], tool: str = "`gs.check`"):
         self.ignored = codes_to_ignore(ignore, CODES, tool)
@@ -80,13 +81,34 @@ class Findings:
         if at is not None and code not in self.ignored:
             self.spots.setdefault((at.slot, code), at)
 
+    def withdraw(self, code: str, slot: int) -> Finding:
+        del self.spots[slot, code]
+        return self.found.pop((code, slot))
+
+    def adopt(self, finding: Finding, about: object, preface: str) -> None:
+        """Takes over a finding about one part or one result of the subject."""
+        self.found.setdefault(
+            (finding.code, about), replace(finding, message=f"{preface}: {finding.message}")
+        )
+
+    def has_any(self, *codes: str) -> bool:
+        return any(code in codes for code, _ in self.found)
+
     def kept(self) -> list[Finding]:
-        """Those that are not ignored, the worst first."""
+        """The findings that are not ignored, the worst first."""
         kept = [finding for finding in self.found.values() if finding.code not in self.ignored]
         return sorted(kept, key=lambda finding: SEVERITIES.index(finding.severity))
 
     def has(self, code: str, about: object = None) -> bool:
         return (code, about) in self.found
+
+
+def cause_of(finding: Finding) -> Hashable:
+    """The key under which findings of one code are shown as one entry.
+
+    One line may be wrong for many inputs, but what it does not support has many causes.
+    """
+    return finding.where, finding.fix, finding.message if finding.code == "unsupported" else None
 
 
 def number(value: Any) -> str:
@@ -112,7 +134,7 @@ def simplest(failing: Array, values: Array) -> int:
 
 
 def shown(subject: Subject, probe: Probe, slot: int | None = None, index: int = 0) -> str:
-    """The input that fails. For an elementwise op, that is only the elements at the flat `index`."""
+    """Words for the input that fails. For an elementwise op, only for the elements at the flat `index`."""
     is_one_case = slot in probe.wide
     parts = []
     for position, given in enumerate(subject.slots):
@@ -129,7 +151,7 @@ def shown(subject: Subject, probe: Probe, slot: int | None = None, index: int = 
 
 
 def located(subject: Subject, probe: Probe, slot: int, index: int, dy: str = "") -> str:
-    """How a sentence about one element of a gradient begins."""
+    """The start of a sentence about one element of a gradient."""
     at = shown(subject, probe, slot, index) + (f" and {dy}" if dy else "")
     return f"At {at}, the gradient of {element(subject, probe, slot, index)}"
 

@@ -1,4 +1,4 @@
-"""Makes up examples from a signature, by trying the usual kinds until one works."""
+"""The search for examples that fit a signature, which tries the usual kinds until one works."""
 
 import inspect
 import itertools
@@ -11,7 +11,6 @@ import numpy as np
 
 from gradsmith.adapters.checking import WrongCount
 from gradsmith.errors import GradsmithError
-from gradsmith.runtime.op import Op
 from gradsmith.tools.check.rule_calls import rule_calls_of
 from gradsmith.tools.check.runs import Failure, ProbeRun, weights
 from gradsmith.tools.check.subject import Subject
@@ -33,11 +32,14 @@ _POSITIVE = re.compile(
     r"^(s|t|k|n)$|scale|step|alpha|beta|slope|temp|tau|sigma|std|var|width|clip|limit|thr|delta|lam|bound",
     re.IGNORECASE,
 )
+_GROUP = re.compile(r"group|block|chunk", re.IGNORECASE)
 # Errors that a wrong guess can cause in sound code.
 _ABOUT_SHAPES = re.compile(r"shape|dim|size|rank|ax[ei]s|ind(ex|ices)|unpack|type|channel|\dD", re.IGNORECASE)
 
 
 class Attempt(NamedTuple):
+    """The first run of a subject on its examples, and its failure if it has raised."""
+
     subject: Subject
     run: ProbeRun
     failure: Failure | None = None
@@ -80,7 +82,7 @@ def guess(signature: inspect.Signature, kwargs: Mapping[str, Any], build: Build)
 
     choices = list(_choices(parameters))
     best = attempt(choices[0], _SHAPES[0], _DOMAINS[0])
-    for shape, domain, kinds in itertools.product(_shapes(best.subject), _DOMAINS, choices):
+    for shape, domain, kinds in itertools.product(_shapes(best.subject, signature), _DOMAINS, choices):
         latest = attempt(kinds, shape, domain)
         if merit(latest) == _PERFECT:
             # What gets no gradient and works as a number is most likely meant to be one.
@@ -122,6 +124,7 @@ def blame_the_guess(attempt: Attempt) -> None:
 
 
 def merit(attempt: Attempt) -> tuple[bool, ...]:
+    """A key that sorts attempts by how far they got."""
     run, failure = attempt.run, attempt.failure
     if failure is not None:
         return False, symptom_of(attempt.subject, failure) == "grad-count", failure.in_backward
@@ -130,7 +133,7 @@ def merit(attempt: Attempt) -> tuple[bool, ...]:
 
 def _may_be_a_number(attempt: Attempt, name: str) -> bool:
     subject = attempt.subject
-    if isinstance(subject.opened.call, Op) or subject.framework == "numpy":
+    if subject.opened.op is not None:
         return False
     slot = next(position for position, slot in enumerate(subject.slots) if slot.name == name)
     return not attempt.run.gradient(subject.example, slot).any()
@@ -157,12 +160,12 @@ def _kinds(parameter: inspect.Parameter) -> tuple[str, ...]:
     text = str(parameter.annotation)
     if re.search(r"tensor|array", text, re.IGNORECASE):
         return _TENSORS
-    named = next((kind for kind in (*_NUMBERS, "bool") if re.search(rf"\b{kind}\b", text)), None)
+    named = next((kind for kind in (*_NUMBERS, "bool", "str") if re.search(rf"\b{kind}\b", text)), None)
     return (named,) if named else (*_TENSORS, *_NUMBERS)
 
 
 def _choices(parameters: Sequence[inspect.Parameter]) -> Iterator[tuple[str, ...]]:
-    """Tensors of the data's shape come first, and the remaining parameters are all of one other kind."""
+    """The kinds to try for the parameters: some tensors of the data's shape, and then all of one kind."""
     allowed = [_kinds(parameter) for parameter in parameters]
     found = [
         tuple(kind if place >= cut and kind in kinds else kinds[0] for place, kinds in enumerate(allowed))
@@ -172,19 +175,25 @@ def _choices(parameters: Sequence[inspect.Parameter]) -> Iterator[tuple[str, ...
     yield from dict.fromkeys(found)
 
 
-def _shapes(subject: Subject) -> list[Shape]:
-    """A layer's first weight says how many features or channels it takes."""
+def _shapes(subject: Subject, signature: inspect.Signature) -> list[Shape]:
+    """The shapes to try for the data, in order.
+
+    A layer's first weight says how many features or channels it takes. An op that works on groups gets rows
+    of two groups, since in a shorter row a group cannot be told from the row.
+    """
+    options = {name: one.default for name, one in signature.parameters.items()} | dict(subject.kwargs)
+    groups = [n for name, n in options.items() if _GROUP.search(name) and type(n) is int and 2 < n <= 256]
     first = next(
         (slot.example.shape for slot in subject.slots if slot.is_state and slot.example.size > 1), ()
     )
     sizes = [*first[1:2], *first[:1]]
     fitted = [shape for n in sizes for shape in ((3, n), (2, n, 8), (2, n, 8, 8), (2, n, 4, 4, 4))]
-    return list(dict.fromkeys([*fitted, *_SHAPES]))
+    return list(dict.fromkeys([*fitted, *((2, 2 * n) for n in groups), *_SHAPES]))
 
 
 def _value(name: str, place: int, kind: str, shape: Shape, domain: tuple[float, float]) -> Any:
-    if kind == "bool":
-        return False
+    if kind in ("bool", "str"):
+        return False if kind == "bool" else ""
     if kind == "int":
         return -2 if _LOW.search(name) else 3
     low, high = _range(name, domain) if place else domain

@@ -56,7 +56,7 @@ class Lines:
         return np.array([self._change(*pair) for pair in zip(self.elements, points, strict=True)])
 
     def gradient(self, points: Array, factor: float = 1.0) -> Array:
-        """With all the elements moved at once."""
+        """The rule's gradient of each element for `factor` times `dy`, with all moved at once."""
         probe = self.moved(points)
         run = self.subject.attempt(probe, factor * self.dy)
         if run is None:
@@ -66,7 +66,11 @@ class Lines:
     def _change(self, element: int, point: float) -> float:
         array = self._array.copy()
         array.flat[element] = point
-        run = self.subject.attempt(self.probe.replacing(self.slot, array))
+        return self.change(self.probe.replacing(self.slot, array))
+
+    def change(self, probe: Probe) -> float:
+        """The change in the sum of the results under `dy`, from the first probe to this one."""
+        run = self.subject.attempt(probe)
         if run is None or run.values.size != self._values.size:
             return np.nan
         # Results that are NaN and stay so belong to other elements.
@@ -87,7 +91,7 @@ class Lines:
 
 
 class Slopes(NamedTuple):
-    """Estimates from several runs of three steps each. The first axis is the run."""
+    """Estimates of each element's slope. The first axis goes from long steps to short ones."""
 
     slope: Array
     error: Array
@@ -120,6 +124,35 @@ def slopes(lines: Lines) -> Slopes:
     return Slopes(slope, error, error < _SMOOTH * np.abs(slope), flat_for, steps[0])
 
 
+def suspect(subject: Subject, probe: Probe, slot: int) -> int | None:
+    """The element of a slot whose gradient looks most wrong, if any does.
+
+    All the elements are moved at once, so that a single wrong one shows, and then that is found by halving.
+    """
+    along = Lines(subject, probe, slot, np.arange(probe.arrays[slot].size))
+    share = 1e-6 if along.dtype == "float64" else 1e-3
+    steps = rounded(along.start * (1 + share * weights(along.start.size)), along.dtype) - along.start
+    promised = np.nan_to_num(along.gradient(along.start) * steps, posinf=0, neginf=0)
+
+    def excess(low: int, high: int) -> float:
+        moves = np.zeros(steps.size)
+        moves[low:high] = steps[low:high]
+        above, below = (along.change(along.moved(along.start + side * moves)) for side in (1, -1))
+        return float((above - below) / 2 - promised[low:high].sum())
+
+    low, high = 0, steps.size
+    total = excess(low, high)
+    if not abs(total) > _SMOOTH * np.sqrt(np.mean(promised**2)):
+        return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        left = excess(low, middle)
+        low, high, total = (
+            (low, middle, left) if abs(left) > abs(total - left) else (middle, high, total - left)
+        )
+    return low
+
+
 def has_finite_slope(lines: Lines, limit: float) -> Array:
     """Whether the slope on both sides is below `limit`, and does not grow as the point is approached."""
     near, far = (1e-6, 1e-3) if lines.dtype == "float64" else (1e-4, 1e-2)
@@ -145,13 +178,15 @@ def jumps_here(lines: Lines) -> Array:
 
 
 def _is_a_jump(near: Array, far: Array, size: Array) -> Array:
-    """A jump is as high from near as from far. A pole is higher, and a steep slope lower."""
+    """Whether a rise is as high from near as from far. A pole is higher, and a steep slope lower."""
     return np.asarray(
         (near > 64 * EPSILON["float32"] * np.maximum(size, 1)) & (np.abs(far - near) < 0.2 * near)
     )
 
 
 class Jumps(NamedTuple):
+    """The outcome of a search for jumps: a short interval for each element, and whether it holds one."""
+
     low: Array
     high: Array
     found: Array

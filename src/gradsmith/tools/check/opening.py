@@ -24,9 +24,10 @@ from gradsmith.tools.check import guessing
 from gradsmith.tools.check.clock import Clock
 from gradsmith.tools.check.runs import Failure, weights
 from gradsmith.tools.check.subject import SlotRef, Subject, TensorSlot, argument_names, signature_of
+from gradsmith.tools.model import nested
 from gradsmith.tools.model.tree import Tree
 
-# Those that users' code may be written for. NumPy has no tape, and runs only gradsmith's ops.
+# The frameworks that users' code may be written for. NumPy has no tape, and runs only gradsmith's ops.
 _FRAMEWORKS = [name for name in CHECKER.frameworks() if name != "numpy"]
 # How many calls deep a plain function is searched for its framework and its layers.
 _DEPTH = 3
@@ -86,11 +87,11 @@ class Bench(Undo):
         return furthest.subject
 
     def open_as_called(self, framework: str, given: object, args: Sequence[Any], kwargs: Any) -> Subject:
-        """An op with arguments that it is known to take, which needs no trial."""
+        """The subject for an op with arguments that it is known to take, so that no trial is needed."""
         return self._subject(given, framework, self._opened(given, framework), args, kwargs)
 
     def open_beside(self, subject: Subject, given: object) -> Reference:
-        """`given` with the subject's arguments. Further ones take the subject's state of their name."""
+        """`given` as a reference for the subject. A further argument of it gets the state of that name."""
         self._check_callable(given, "`against`")
         known = ["numpy"] if isinstance(given, Op) else _frameworks_used_by(given)
         failures = []
@@ -112,7 +113,7 @@ class Bench(Undo):
         adapter, opened = self.adapter(framework), self._opened(given, framework)
         state = {slot.name.replace(".", "_"): i for i, slot in enumerate(subject.slots) if slot.is_state}
         further = list(signature_of(opened).parameters)[len(subject.args) :]
-        sources = [i for i, slot in enumerate(subject.slots) if not slot.is_state]
+        sources = list(range(subject.passed))
         kwargs = dict(subject.kwargs)
         for name in further:
             if name in state and name not in kwargs:
@@ -172,9 +173,7 @@ class Bench(Undo):
         opened = adapter.open(given)
         if isinstance(given, Op):
             definition = given._definition
-            return opened._replace(
-                forward=definition.function, rule=definition.step.rule, widens=definition.widens
-            )
+            return opened._replace(forward=definition.function, rule=definition.step.rule, op=given)
         return opened
 
     def _subject(
@@ -188,6 +187,10 @@ class Bench(Undo):
         if not any(slot.wanted for slot in slots):
             slots = [slot._replace(wanted=slot.is_float) for slot in slots]
         layers, state = _state(framework, adapter, [opened.call, *_leaves([placed, by_name])])
+        # An argument may also be a layer's parameter, and must then stay one tensor.
+        unpassed = {id(slot.like): slot for slot in state}
+        slots = [unpassed.pop(id(slot.like), slot) for slot in slots]
+        state = list(unpassed.values())
         if not any(slot.wanted for slot in (*slots, *state)):
             raise GradsmithError(
                 f"`{name}` is given no float tensor, so it has no gradient to look at.\n"
@@ -228,6 +231,13 @@ def _placed(value: Any, name: str, adapter: Checker, slots: list[TensorSlot]) ->
     if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
         items = [_placed(item, f"{name}[{i}]", adapter, slots) for i, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if nested.items_of(value) is not None:
+        # A dataclass, or a mapping of another kind.
+        return nested.mapped(
+            value,
+            (np.ndarray, *(types if isinstance(types := adapter.tensor_type, tuple) else [types])),
+            lambda path, leaf: _placed(leaf, f"{name}.{path}", adapter, slots),
+        )
     if isinstance(value, np.ndarray):
         is_too_wide = value.dtype == np.float64 and "float64" not in adapter.dtypes
         slots.append(_slot(name, "float32" if is_too_wide else value.dtype.name, value, False))
@@ -266,12 +276,11 @@ def _state(
     return tuple(layers.values()), list(slots.values())
 
 
-def _leaves(values: Any) -> Iterator[Any]:
-    if isinstance(values, dict | list | tuple):
-        for value in values.values() if isinstance(values, dict) else values:
-            yield from _leaves(value)
-    else:
-        yield values
+def _leaves(value: Any, depth: int = 8) -> Iterator[Any]:
+    """A value and all that it contains, to a depth that ends any cycle."""
+    yield value
+    for _, item in (nested.items_of(value) or ()) if depth else ():
+        yield from _leaves(item, depth - 1)
 
 
 def _reachable(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
@@ -309,7 +318,7 @@ def _framework_of(value: Any) -> str | None:
 
 
 def _frameworks_used_by(given: object) -> list[str]:
-    """Those that its code names, or else those that its module imports."""
+    """The frameworks that its code names, or else those that its module imports."""
     module = sys.modules.get(getattr(given, "__module__", None) or "")
     for values in (_reachable(given), list(getattr(module, "__dict__", {}).values())):
         if found := list(dict.fromkeys(filter(None, map(_framework_of, values)))):

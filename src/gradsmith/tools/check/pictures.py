@@ -50,7 +50,7 @@ class Picture(NamedTuple):
 
 
 def of(probes: Probes, findings: Findings) -> Iterator[Picture]:
-    """One for each input with a finding at some element, and one for the data."""
+    """A picture for each input with a finding at some element, and one for the data."""
     subject, spots = probes.subject, dict[int, Spot | None]()
     for slot, code in sorted(findings.spots, key=lambda key: SEVERITIES.index(CODES[key[1]])):
         spots.setdefault(slot, findings.spots[slot, code])

@@ -33,11 +33,13 @@ _ROUND = np.concatenate(
     ]
 )
 _TINY_AND_LARGE = _both_signs(10.0 ** np.array([-20, -12, -9, -6, -4, -3, 4, 5, 6, 8]), [0, 30, 90, 200, 750])
-# Which of them a half-precision model meets.
+# The sizes that a model in half precision meets.
 HALF_RANGE = (1e-3, 100.0)
 
 
 class Probes:
+    """The probes of one subject, in groups. Each group is made when it is first needed."""
+
     def __init__(self, subject: Subject):
         self.subject = subject
         is_empty = subject.data is None or not subject.example.arrays[subject.data].size
@@ -79,6 +81,23 @@ class Probes:
         values = example.arrays[self._data]
         drawn = [generator.normal(0, scale, values.shape).round(2) for scale in (1, 3)]
         return [example, *self._accepted([example.replacing(self._data, one) for one in drawn])]
+
+    @cached_property
+    def varied(self) -> list[Probe]:
+        """The example with each further input that learns moved by a few percent, if it has one value only.
+
+        A new layer has weights of 1 and biases of 0, which would hide a rule that leaves them out.
+        """
+        subject, generator = self.subject, np.random.default_rng(7)
+        probe = example = subject.example
+        run = subject.attempt(example, weights)
+        for slot in subject.wanted if run else ():
+            values = example.arrays[slot]
+            is_plain = np.unique(values).size == 1 and (values.size > 1 or values.item() in (0, 1))
+            if slot != self._data and is_plain and run and run.gradient(example, slot).any():
+                shares = generator.uniform(0.02, 0.06, values.shape).round(3)
+                probe = probe.replacing(slot, values * (1 - shares) if values.any() else shares)
+        return [probe] if probe is not example and subject.attempt(probe) else []
 
     @cached_property
     def wide(self) -> Probe | None:
@@ -150,6 +169,7 @@ class Probes:
 
     @cached_property
     def extremes(self) -> list[Probe]:
+        """The data at tiny and at large values."""
         if self._data is None:
             return []
         if self.wide is not None:
@@ -177,7 +197,7 @@ class Probes:
 
     @cached_property
     def outcomes(self) -> list[tuple[Probe, ProbeRun | Failure]]:
-        """Of a backward pass on each probe."""
+        """Each probe, with the outcome of a forward and a backward pass on it."""
         return [(probe, self.subject.outcome(probe, weights)) for probe in self.all()]
 
     @property
@@ -185,8 +205,8 @@ class Probes:
         return [(probe, outcome) for probe, outcome in self.outcomes if isinstance(outcome, ProbeRun)]
 
     def all(self) -> Iterator[Probe]:
-        """Those that give the simplest examples come first."""
-        for group in (self.sweeps, self.ties, self.edges, self.ordinary, self.extremes):
+        """Every probe. Those that make the simplest findings come first."""
+        for group in (self.sweeps, self.ties, self.edges, self.ordinary, self.varied, self.extremes):
             yield from group
 
     def search(self, probe: Probe, slot: int, of_gradient: bool = False) -> tuple[lines.Lines, lines.Jumps]:
@@ -220,7 +240,7 @@ class Probes:
         return probe.replacing(slot, np.resize(values, probe.arrays[slot].shape))
 
     def _accepted(self, probes: list[Probe]) -> list[Probe]:
-        """A subject may refuse values outside its domain. Then the data is narrowed until it does not."""
+        """The probes, each with its data narrowed until the subject no longer refuses it."""
         assert self._data is not None
         example = self.subject.slots[self._data].example
         found = []
@@ -262,7 +282,7 @@ class Probes:
 
 
 def intervals_around(points: Array) -> tuple[Array, Array]:
-    """Narrow, wide, and across zero, in turn."""
+    """An interval around each point. They are narrow, wide and across zero in turn."""
     size = np.where(points == 0, 1, np.abs(points))
     below = np.resize([0.031, 0.29, 0.87, 0.11, 1.37, 0.53], points.size) * size
     above = np.resize([0.043, 0.37, 0.13, 4.7, 0.71, 1.9], points.size) * size

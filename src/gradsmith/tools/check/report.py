@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from gradsmith.tools.check.findings import plain_arguments
+from gradsmith.tools.check.findings import cause_of, plain_arguments
 from gradsmith.tools.check.stages import Examination
 from gradsmith.tools.report import Finding, Report
 from gradsmith.tools.report.layout import Figure, Table
@@ -28,8 +28,7 @@ class CheckReport(Report):
         return f"Check of {self._name}"
 
     def _cause(self, finding: Finding) -> Hashable:
-        # One line may be wrong for many inputs. What it does not support has many causes.
-        return finding.where, finding.fix, finding.message if finding.code == "unsupported" else None
+        return cause_of(finding)
 
     def _tables(self) -> Sequence[Table]:
         rows = [

@@ -2,14 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from gradsmith.adapters import Checker
 from gradsmith.adapters.checking import RuleCall
 from gradsmith.adapters.undo import Undo
-from gradsmith.language.scope import CURRENT
+from gradsmith.language.scope import CURRENT, Scope
 from gradsmith.runtime.op import Op
 from gradsmith.tools.check import source
 from gradsmith.tools.check.runs import Dy
@@ -36,12 +36,14 @@ class Part(NamedTuple):
 
     call: RuleCall
     # The ids of the copies whose originals needed a gradient, and of those that are a layer's parameters.
-    wanted: frozenset[int]
-    weights: frozenset[int]
+    wanted: frozenset[int] = frozenset()
+    weights: frozenset[int] = frozenset()
+    # Whether one gradsmith op has called it inside another. Its arguments are then NumPy arrays.
+    is_nested: bool = False
 
 
 class RuleCalls:
-    """What a profiler has seen of some code whose `layers` are known."""
+    """The record of the calls that a profiler has seen in some code, whose `layers` are known."""
 
     def __init__(self, adapter: Checker, layers: Collection[Any], keeps_parts: bool = True):
         self._adapter, self._layers, self._keeps_parts = adapter, set(map(id, layers)), keeps_parts
@@ -56,21 +58,14 @@ class RuleCalls:
         self.ran: set[CodeType] = set()
 
     def observe(self, undo: Undo) -> bool:
-        """False under a profiler written in C, such as cProfile, which could not be put back."""
-        previous = sys.getprofile()
-        if previous is not None and not callable(previous):
-            return False
-        undo.callback(sys.setprofile, previous)
-        sys.setprofile(self._on_event)
-        return True
+        """Starts to record calls, and says whether that is possible."""
+        return profile(self._on_call, undo)
 
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event != "call":
-            return
+    def _on_call(self, frame: FrameType) -> None:
         self.ran.add(frame.f_code)
         if frame.f_code.co_name in _FORWARDS:
             self.entered.add(id(frame.f_locals.get("self")))
-        if self._keeps_parts and (call := _op_call(frame) or self._adapter.rule_call(frame)):
+        if self._keeps_parts and (call := op_call(frame) or self._adapter.rule_call(frame)):
             inside = tuple(dict.fromkeys(self._layers_around(frame)))
             self.made.append(MadeCall(call._replace(args=(), kwargs={}), source.caller_of(frame), inside))
             if not call.fault:
@@ -95,7 +90,11 @@ class RuleCalls:
         way = kind, *needs.items(), *(one for one in options if isinstance(one, int | float | str | None))
         if way in self.parts:
             return
-        copies = nested.mapped(arguments, adapter.tensor_type, lambda _, one: self._copied(one))
+        # A checkpoint gets a module and its parameters, and must find that they are the same tensors.
+        shared = self._weights if any(map(callable, arguments.values())) else ()
+        copies = nested.mapped(
+            arguments, adapter.tensor_type, lambda _, one: one if id(one) in shared else self._copied(one)
+        )
         ids = {path: id(one) for path, one in nested.leaves(copies, adapter.tensor_type).items()}
         wanted = frozenset(ids[path] for path in ids if needs[path])
         # A view of a parameter counts too.
@@ -111,12 +110,25 @@ class RuleCalls:
 
 
 def kind_of(op: Any) -> object:
-    """What calls of one op have in common: its class, unless it is a class itself, or a named function."""
-    return op if isinstance(op, type | Op) or hasattr(op, "_qualname") else type(op)
+    """The key under which calls of one op are grouped: the op if it has a name, and otherwise its class."""
+    return op if hasattr(op, "__name__") or hasattr(op, "_qualname") else type(op)
+
+
+def profile(on_call: Callable[[FrameType], None], undo: Undo) -> bool:
+    """Hands each new Python frame to `on_call`.
+
+    It returns False, and does nothing, under a profiler in C such as cProfile, which could not be put back.
+    """
+    previous = sys.getprofile()
+    if previous is not None and not callable(previous):
+        return False
+    undo.callback(sys.setprofile, previous)
+    sys.setprofile(lambda frame, event, _: on_call(frame) if event == "call" else None)
+    return True
 
 
 def rule_calls_of(subject: Subject, dy: Dy | None = None) -> RuleCalls:
-    """With `dy`, backward runs too, and only `entered` and `ran` are filled in."""
+    """The calls that a subject makes. With `dy`, backward runs too, and no calls are kept but in `ran`."""
     calls = RuleCalls(subject.adapter, subject.layers, keeps_parts=dy is None)
     with Undo() as undo:
         calls.observe(undo)
@@ -124,8 +136,9 @@ def rule_calls_of(subject: Subject, dy: Dy | None = None) -> RuleCalls:
     return calls
 
 
-def _op_call(frame: FrameType) -> RuleCall | None:
-    if frame.f_code is not Op.__call__.__code__ or CURRENT.get() is not None:
+def op_call(frame: FrameType, scope: Scope | None = None) -> RuleCall | None:
+    """The call of a gradsmith op that this frame begins, in the trace `scope` or else outside any trace."""
+    if frame.f_code is not Op.__call__.__code__ or CURRENT.get() is not scope:
         return None
     values = frame.f_locals
     return RuleCall(values["self"], values["inputs"], values["options"])

@@ -12,6 +12,7 @@ import numpy as np
 
 from gradsmith.adapters.checking import Seen, WrongCount
 from gradsmith.adapters.models import Array, Unreadable
+from gradsmith.errors import GradsmithError
 
 EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
@@ -21,7 +22,7 @@ Dy = Array | Callable[[int], Array] | float
 
 
 def has_gradient(dtype: str) -> bool:
-    """Also for dtypes that are never probed, such as float8."""
+    """Whether a result of this dtype has a gradient. That includes some that are never probed, as float8."""
     return "float" in dtype or "complex" in dtype
 
 
@@ -41,7 +42,7 @@ def weights(size: int) -> Array:
 
 
 class Between(NamedTuple):
-    """A second forward before the first one's backward, on `factor * data + shift`. None if `factor` is 0."""
+    """A second forward before the first backward, on `factor * data + shift`. A factor of 0 leaves it out."""
 
     factor: float = 0.0
     shift: float = 0.0
@@ -50,7 +51,7 @@ class Between(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """A value for each slot."""
+    """One input for a subject: a value for each slot, and how the subject is used."""
 
     arrays: tuple[Array, ...]
     # The dtype of every float tensor, or None for the examples' own.
@@ -82,7 +83,7 @@ class ProbeRun:
 
     @property
     def live(self) -> Array:
-        """Which of the values claim to have a gradient."""
+        """For each of the values, whether it claims to have a gradient."""
         claims = [has_gradient(name) and i not in self.seen.constant for i, name in enumerate(self.dtypes)]
         return np.repeat(claims, [math.prod(shape) for shape in self.shapes])
 
@@ -91,7 +92,7 @@ class ProbeRun:
 
 
 class Failure(Exception):
-    """The subject raised `error`."""
+    """The error for a subject that has raised `error`. `run` holds what was seen up to then."""
 
     def __init__(self, error: Exception, run: ProbeRun):
         super().__init__(error)
@@ -101,7 +102,7 @@ class Failure(Exception):
         # The first line only, and no address, so that a report is the same each time.
         said = re.sub(r" at 0x[0-9a-f]+", "", str(error).strip().partition("\n")[0])
         said = textwrap.shorten(said, 300, placeholder="...")
-        is_ours = isinstance(error, NoTensor | WrongCount | Unreadable)
+        is_ours = isinstance(error, NoTensor | WrongCount | Unreadable | GradsmithError)
         self.summary = said if is_ours else f"{type(error).__name__}: {said}".rstrip(": ")
 
 
@@ -110,6 +111,7 @@ class NoTensor(Exception):
 
 
 def same(first: ProbeRun, second: ProbeRun) -> bool:
+    """Whether two runs have exactly equal values and gradients."""
     pairs = zip(
         (first.values, *first.gradients.values()), (second.values, *second.gradients.values()), strict=False
     )

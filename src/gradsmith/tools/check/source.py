@@ -1,4 +1,4 @@
-"""Finds the line of users' code that a finding should point to."""
+"""The lines of users' code that findings point to, found in tracebacks and in the source."""
 
 import ast
 import dis
@@ -20,6 +20,8 @@ _LIBRARIES = frozenset({*FRAMEWORKS, "gradsmith", "contextlib", "functools"})
 
 
 class SourceLine(NamedTuple):
+    """One line of a file. It prints as `file:number`, from the current folder."""
+
     file: str
     number: int
 
@@ -62,12 +64,15 @@ def definition(function: Any) -> SourceLine | None:
 
 
 def returning(function: Any) -> SourceLine | None:
+    """The last `return` of a function."""
     return _line(
         function, lambda tree: [node for node in _in_order(tree) if isinstance(node, ast.Return)][::-1]
     )
 
 
 def assigning(function: Any, attribute: str) -> SourceLine | None:
+    """The first line of a function that assigns to an attribute of this name."""
+
     def stores(tree: ast.AST) -> Iterator[ast.AST]:
         for node in _in_order(tree):
             if isinstance(node, ast.Attribute) and node.attr == attribute and isinstance(node.ctx, ast.Store):
@@ -139,7 +144,7 @@ def _line(function: Any, choose: Callable[[Any], Iterable[Any]]) -> SourceLine |
 
 @lru_cache(maxsize=4)
 def _functions_in(text: str) -> dict[int, Any]:
-    """By the line that their code starts on, which is their first decorator's."""
+    """The functions of a file, by the line on which their code starts, which is their first decorator's."""
     try:
         nodes = ast.walk(ast.parse(text))
     except (SyntaxError, ValueError):

@@ -76,6 +76,8 @@ class Subject:
     is_guessed: bool = False
     # If set, the value is the gradient of this slot, and so the gradient is of second order.
     gradient_of: int | None = None
+    # If set, this is the position of the only result that is used.
+    result: int | None = None
 
     @property
     def example(self) -> Probe:
@@ -87,8 +89,13 @@ class Subject:
 
     @cached_property
     def names(self) -> list[str]:
-        """Of the positional arguments."""
+        """The names of the positional arguments."""
         return argument_names(signature_of(self.opened), len(self.args))
+
+    @cached_property
+    def passed(self) -> int:
+        """The number of slots among the arguments. They come first, and may include a layer's state."""
+        return len(nested.leaves((self.args, self.kwargs), SlotRef))
 
     @cached_property
     def wanted(self) -> list[int]:
@@ -96,7 +103,7 @@ class Subject:
 
     @cached_property
     def data(self) -> int | None:
-        """The slot that takes all kinds of values. The others keep near their examples."""
+        """The slot of the data, which is the input that is tried at all kinds of values."""
         floats = [i for i, slot in enumerate(self.slots) if slot.is_float and not slot.is_state]
         return next((i for i in floats if self.slots[i].wanted), floats[0] if floats else None)
 
@@ -117,7 +124,7 @@ class Subject:
         return one.dtype if is_fixed else probe.dtype or one.dtype
 
     def exact(self, probe: Probe, slot: int) -> Array:
-        """The values that the subject is given."""
+        """The values of one slot as the subject gets them, rounded to its dtype."""
         array, one, dtype = probe.arrays[slot], self.slots[slot], self.dtype(probe, slot)
         is_exact = not one.is_float or (array is one.example and dtype in (one.dtype, "float64"))
         return array if is_exact else rounded(array, dtype)
@@ -131,10 +138,10 @@ class Subject:
         )
         if not results:
             raise NoTensor(f"it returns a `{type(result).__name__}` in place of a tensor")
-        return results
+        return results if self.result is None else [results[self.result]]
 
     def tensors(self, probe: Probe, undo: Undo) -> list[Any]:
-        """New tensors for the probe, with those of the state in their layers."""
+        """New tensors for the probe. Those of a layer's state are put into the layer until `undo` ends."""
         tensors = [
             self.adapter.tensor(self.exact(probe, i), self.dtype(probe, i), slot.like)
             for i, slot in enumerate(self.slots)
@@ -200,7 +207,9 @@ def filled(template: Any, tensors: Sequence[Any]) -> Any:
         return type(template)(*[filled(value, tensors) for value in template])
     if type(template) in (tuple, list):
         return type(template)([filled(value, tensors) for value in template])
-    return template
+    if template is None or isinstance(template, int | float | str):
+        return template
+    return nested.mapped(template, SlotRef, lambda _, one: tensors[one.slot])
 
 
 class _Runner:
@@ -288,7 +297,7 @@ class _Runner:
         return arrays
 
     def _ones(self, results: Sequence[Any]) -> list[Any]:
-        """For a first gradient that is itself the value. Weights keep a softmax's from being zero."""
+        """The dy for a gradient that serves as the value. With all ones, a softmax's would be zero."""
         shapes = [tuple(result.shape) for result in results]
         fill = np.ones if self.probe.wide else weights
         return [
@@ -318,7 +327,7 @@ class _Runner:
         return dys
 
     def _fitted(self, gradient: Array, slot: int) -> Array:
-        """In its input's shape, which some frameworks do not see to."""
+        """The gradient in the shape of its input, which some frameworks do not give it."""
         gradient, shape = gradient.astype(np.float64), self.probe.arrays[slot].shape
         if gradient.size == math.prod(shape):
             return gradient.reshape(shape)

@@ -22,6 +22,8 @@ _SECONDS = 300
 
 
 class Diagnosis(Report):
+    """The report of `gradsmith doctor`: a row for each part, and an error for each that fails."""
+
     def __init__(self, rows: Sequence[Row]):
         self._rows = rows
         fix = "Check that this version is one that gradsmith's extra asks for, and that it works by itself."

@@ -13,7 +13,7 @@ _FRAMEWORK = "torch"
 
 
 def build(tell: Callable[[str], None]) -> Path:
-    """The library in the cache. `tell` hears of each stage as it starts."""
+    """Builds the library and returns its path in the cache. `tell` hears of each stage as it starts."""
     if importlib.util.find_spec(_FRAMEWORK) is None:
         raise GradsmithError("The native part is for torch, which is not installed.\nInstall torch first.")
     tell("Compiling the native part for torch, which takes about half a minute")

@@ -12,7 +12,7 @@ from gradsmith.adapters import LIFTER
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError, warn
 from gradsmith.runtime.op import Op
-from gradsmith.tools.check.faults import conduct
+from gradsmith.tools.check.faults import calling, conduct
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench
 from gradsmith.tools.check.probes import Probes
@@ -118,7 +118,7 @@ def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Lifted
 
 def _refuse_faults(original: Subject, findings: Findings) -> None:
     """Code that does not run, or does not run its own rule, has no one meaning to lift."""
-    conduct.check_calls(original, findings)
+    calling.check_calls(original, findings)
     runs = conduct.check_example(original, findings)
     for finding in findings.found.values():
         if finding.code == "bypassed-rule" or (not runs and finding.severity == "error"):

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradsmith import ops
+from gradsmith.compiler.graph import Graph, walk
+from gradsmith.compiler.primitives import REDUCTIONS
 from gradsmith.errors import GradsmithError
 from gradsmith.frameworks.numpy.backend import ENTRY
 from gradsmith.language.definition import Definition
@@ -32,6 +34,8 @@ _TYPICAL: dict[object, dict[str, float]] = {
 
 
 class Curves(NamedTuple):
+    """The numbers and the text of one op's picture."""
+
     call: str  # the op with the values shown, as source
     formulas: str
     axis: str
@@ -41,15 +45,15 @@ class Curves(NamedTuple):
 
 
 def sample(definition: Definition, given: Mapping[str, Any]) -> Curves:
-    """For a scan, the curves are those of one step. An op with reductions sees the whole range as one row."""
+    """An op's curves, or for a scan those of one step. An op that reduces sees the whole range as one run."""
     step = definition.step
     axis, *others = step.signature.inputs
     settings = _settings(step, {**_TYPICAL.get(definition.op, {}), **given})
     program, _ = step.bind((0.0,), settings)
-    x, rows = np.linspace(-_REACH, _REACH, _POINTS + 1), (1,) * program.reduces
+    x, shape = np.linspace(-_REACH, _REACH, _POINTS + 1), _shape_for(program.graph)
     # In full, so that their gradients are not summed.
     inputs = {axis: x, **{name: np.full_like(x, settings[name]) for name in others}}
-    arguments = {**settings, **{name: array.reshape(*rows, -1) for name, array in inputs.items()}}
+    arguments = {**settings, **{name: array.reshape(shape) for name, array in inputs.items()}}
     state, count = np.random.get_state(), len(program.graph.outputs)
 
     def with_one_draw(function: Any, *args: Any) -> list[Any]:
@@ -76,10 +80,21 @@ def sample(definition: Definition, given: Mapping[str, Any]) -> Curves:
                 if not np.array_equal(down, -up, equal_nan=True):
                     curves[f"d{name} for {dy} = -1"] = down
     typical = {name: np.array(settings[name], np.float32) for name in others}
-    explained = ENTRY.explain(definition, (np.zeros((*rows, _POINTS), np.float32),), {**settings, **typical})
+    explained = ENTRY.explain(
+        definition, (np.zeros(_POINTS, np.float32).reshape(shape),), {**settings, **typical}
+    )
     listed = ", ".join([axis, *(f"{name}={setting!r}" for name, setting in settings.items())])
     call = f"{definition.name}{'' if step is definition else '.step'}({listed})"
     return Curves(call, explained.rpartition("\npath:")[0], axis, x, value, curves)
+
+
+def _shape_for(graph: Graph) -> tuple[int, ...]:
+    """A shape with every axis that the op names. Its only long axis, -1, is one that the op reduces."""
+    reduced = [node.attr.axes for node in walk(graph.outputs) if node.op in REDUCTIONS]
+    named = [axis for axes in reduced if isinstance(axes, tuple) for axis in axes]
+    shape = [1] * max([1 + bool(reduced), *(max(axis + 1, -axis) for axis in named)])
+    shape[named[0] if named else -1] = -1
+    return tuple(shape)
 
 
 def _settings(definition: Definition, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Report:
         return ()
 
     def _cause(self, finding: Finding) -> Hashable:
-        """What findings of one code have in common if they are shown as one entry."""
+        """The key under which findings of one code are shown as one entry."""
         return finding.message, finding.fix
 
     def _data(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class Report:
 
 
 def _strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that `float` reads."""
+    """The value with NaN and infinity, which JSON lacks, as the strings that `float` reads."""
     if isinstance(value, dict):
         return {key: _strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -34,9 +34,10 @@ def lines(
     is_log: bool = False,
     names: Sequence[str] = (),
 ) -> Markup:
-    """A point that is not finite goes above the plot, and a zero on a log scale below it.
+    """A chart of some series.
 
-    `names` label the whole numbers of the x axis, from 0.
+    A point that is not finite goes above the plot, and a zero on a log scale below it. `names` label the
+    whole numbers of the x axis, from 0.
     """
     series = [one for one in series if np.size(one.xs)]
     right, bottom = size[0] - _RIGHT, size[1] - _BOTTOM

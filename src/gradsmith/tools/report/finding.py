@@ -38,13 +38,13 @@ def codes_to_ignore(ignore: Iterable[str], known: Collection[str], tool: str) ->
 
 
 def listed(places: Sequence[str], most: int = 6) -> str:
-    """The first few, and a count of the rest."""
+    """The first few places, and a count of the rest."""
     more = len(places) - most
     return ", ".join(places) if more < 2 else f"{', '.join(places[:most])} and {more:,} more"
 
 
 def entries(findings: Iterable[Finding], cause_of: Callable[[Finding], Hashable]) -> list[Finding]:
-    """What people are shown: one finding for each cause, with all its places."""
+    """The entries that people are shown: one finding for each cause, with all its places."""
     groups: dict[Hashable, list[Finding]] = {}
     repeats: Counter[Finding] = Counter()
     for finding in findings:

@@ -1,6 +1,7 @@
 """The adapter through which `gs.check` runs JAX callables."""
 
 from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar, final
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradsmith import adapters
-from gradsmith.adapters.checking import Job, Opened, Transform
+from gradsmith.adapters import checking
+from gradsmith.adapters.checking import Job, Opened, RuleCall, Transform
 from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo
 
@@ -60,6 +62,14 @@ class Checker(adapters.Checker):
         ]
         gradients: Sequence[Any] = pullback(dys)
         return gradients
+
+    def rule_call(self, frame: FrameType) -> RuleCall | None:
+        if frame.f_code.co_name != "__call__" or not self.has_rule(frame.f_locals.get("self")):
+            return None
+        call = checking.users_call(frame)
+        # Under `jit` or `vmap`, its arguments have no values to keep.
+        leaves = jax.tree.leaves((call.args, dict(call.kwargs))) if call else []
+        return None if any(isinstance(one, jax.core.Tracer) for one in leaves) else call
 
     def transforms(self) -> Mapping[str, Transform]:
         # Tracing is where code fails, so nothing needs to be compiled.

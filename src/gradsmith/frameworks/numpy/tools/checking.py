@@ -23,7 +23,9 @@ class Checker(adapters.Checker):
     def open(self, subject: Any) -> Opened:
         def call(*args: Any, **kwargs: Any) -> Any:
             result = subject(*args, **kwargs)
-            self._last_call = subject, args, kwargs, isinstance(result, tuple)
+            # Each is a new object, so that `run` can tell which of them have been used.
+            result = tuple(map(np.array, result)) if isinstance(result, tuple) else np.asarray(result)
+            self._last_call = subject, args, kwargs, result
             return result
 
         return Opened(call, subject)
@@ -32,11 +34,12 @@ class Checker(adapters.Checker):
         results = job.forward(job.tensors)
         if not job.has_backward:
             return []
-        op, args, kwargs, has_several = self._last_call
+        op, args, kwargs, returned = self._last_call
         # `vjp` draws afresh, and must draw what the value did.
         np.random.seed(self._seed)
-        dys = job.upstream(results)
-        gradients = op.vjp(tuple(dys) if has_several else dys[0], *args, **kwargs)
+        dys = dict(zip(map(id, results), job.upstream(results), strict=True))
+        dy = tuple(dys.get(id(one)) for one in returned) if isinstance(returned, tuple) else dys[id(returned)]
+        gradients = op.vjp(dy, *args, **kwargs)
         inputs = op._definition.signature.bind(args, kwargs).inputs
         by_input = {id(value): gradient for value, gradient in zip(inputs, gradients, strict=True)}
         return [by_input.get(id(job.tensors[position])) for position in job.wanted]

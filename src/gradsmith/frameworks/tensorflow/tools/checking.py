@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, ClassVar, final
 
 import numpy as np
@@ -9,7 +10,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from gradsmith import adapters
-from gradsmith.adapters.checking import Function, Job, StandIns, Transform
+from gradsmith.adapters import checking
+from gradsmith.adapters.checking import Function, Job, RuleCall, StandIns, Transform
 from gradsmith.adapters.models import Array, Member
 from gradsmith.adapters.undo import Undo
 
@@ -59,6 +61,10 @@ class Checker(adapters.Checker):
             if (stand_in := stand_ins.get(id(variable))) is not None:
                 variable.assign(stand_in)
                 self._variables[id(stand_in)] = variable
+
+    def rule_call(self, frame: FrameType) -> RuleCall | None:
+        is_call = frame.f_code.co_name == "__call__" and self.has_rule(frame.f_locals.get("self"))
+        return checking.users_call(frame) if is_call and tf.executing_eagerly() else None
 
     def idle_rules(self, layers: Sequence[Any]) -> list[Function]:
         return []

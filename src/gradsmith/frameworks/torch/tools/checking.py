@@ -114,9 +114,7 @@ class Checker(models.Interceptor, adapters.Checker):
         dys = job.upstream(results)
         with Undo() as undo:
             checking_graph.audit(results, job.seen, undo)
-            return torch.autograd.grad(
-                [results[i] for i in live], leaves, [dys[i] for i in live], allow_unused=True
-            )
+            return _gradients([results[i] for i in live], leaves, [dys[i] for i in live], undo)
 
     def gradient(self, job: Job) -> Tensor:
         results = job.forward([_inner(tensor) for tensor in job.tensors])
@@ -145,6 +143,8 @@ class Checker(models.Interceptor, adapters.Checker):
         if code in (_APPLY, CustomOpDef.__call__.__code__):
             op, *args = checking.arguments_of(frame)
             return _rule_call(op, tuple(args), frame.f_locals["kwargs"]) if self.has_rule(op) else None
+        if code.co_name == "forward" and frame.f_globals.get("__name__") == checking_graph.OPERATORS:
+            return _operator_call(frame.f_locals)
         if _APPLY is None and code.co_name == "forward" and not torch.is_grad_enabled():
             given, function = checking.arguments_of(frame), checking.subclass_with(code, Function, "forward")
             if function is not None:
@@ -179,6 +179,41 @@ def _rule_call(
         return None
     is_legacy = inspect.isfunction(inspect.getattr_static(op, "forward", None))
     return RuleCall(op, args, kwargs, fault, _LEGACY.format(name=op.__name__) if is_legacy else None)
+
+
+def _operator_call(values: Mapping[str, Any]) -> RuleCall | None:
+    """The call of an operator of `torch.ops`, from the variables of the forward that torch makes for it."""
+    rule = getattr(values.get("info"), "_backward_fn", None)
+    if rule is None or str(getattr(rule, "__module__", "")).startswith(("gradsmith.", "torch.")):
+        return None
+    *args, metadata = values["args"]
+    op = values["info"] if isinstance(values["info"], CustomOpDef) else values["op"]
+    return RuleCall(op, tuple(args), metadata.keyword_only_args)
+
+
+def _gradients(
+    results: Sequence[Tensor], leaves: Sequence[Tensor], dys: Sequence[Tensor], undo: Undo
+) -> list[Tensor | None]:
+    """The gradients that training would give, also where a rule runs a backward pass of its own.
+
+    Checkpoints and reversible blocks do that, and so leave their parameters' gradients in `.grad`.
+    """
+    try:
+        found = torch.autograd.grad(results, leaves, dys, allow_unused=True, retain_graph=True)
+    except RuntimeError as error:
+        # Some refuse `grad`. It is tried first since `backward` also reaches tensors that are not ours.
+        if ".grad()" not in str(error):
+            raise
+        reached = [node.variable for node in checking_graph.nodes_of(results) if hasattr(node, "variable")]
+        for tensor in (*leaves, *reached):
+            undo.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
+        torch.autograd.backward(results, dys)
+        return [leaf.grad for leaf in leaves]
+    return [
+        one if leaf.grad is None else leaf.grad if one is None else one + leaf.grad
+        for one, leaf in zip(found, leaves, strict=True)
+    ]
 
 
 def _restrided(tensor: Tensor, strides: Sequence[int]) -> Tensor:

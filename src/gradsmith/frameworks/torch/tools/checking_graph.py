@@ -16,13 +16,18 @@ from gradsmith.adapters.undo import Undo
 from gradsmith.frameworks.torch.eager.calls import Gradsmith
 from gradsmith.frameworks.torch.tools import models
 
+# The module in which torch makes a Function for each operator that is given a rule by `register_autograd`.
+OPERATORS = "torch._library.autograd"
 # How far into containers, objects and closures a cycle is looked for.
 _CYCLE_DEPTH = 3
 _values_of = models.Interceptor().to_numpy
 
 
 def rule_of(function: Any) -> Function:
+    """The user's code for the gradient of a Function."""
     rule: Function = function.vjp if function.vjp is not torch.autograd.Function.vjp else function.backward
+    if function.__module__ == OPERATORS:
+        rule = getattr(inspect.getclosurevars(rule).nonlocals.get("info"), "_backward_fn", None) or rule
     return rule
 
 

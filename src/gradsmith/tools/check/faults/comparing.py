@@ -1,4 +1,4 @@
-"""Compares a subject with a reference, which may be in another framework."""
+"""The comparison of a subject with a reference, which may be in another framework."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradsmith.adapters.models import Array
-from gradsmith.tools.check.faults.conduct import forward_line, rule_line
+from gradsmith.tools.check.faults.blaming import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, Spot, digits, element, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import Probes
@@ -31,6 +31,8 @@ Quantity = int | None
 
 
 class Mismatch(NamedTuple):
+    """A difference from the reference. One at an edge goes away when the data is moved a little."""
+
     quantity: Quantity
     is_edge: bool
     evidence: str
@@ -54,7 +56,7 @@ def check_against(probes: Probes, reference: Reference, findings: Findings) -> N
 
 
 def mismatches(probes: Probes, reference: Reference, both_ways: bool = False) -> list[Mismatch]:
-    """At most one for the value and for each gradient. It is at an edge only if there is no other.
+    """At most one mismatch for the value and for each gradient. It is at an edge only if no other is found.
 
     The subject may be finite where the reference is not, unless they must agree `both_ways`.
     """
@@ -92,6 +94,8 @@ def _minus_weights(size: int) -> Array:
 
 
 class _Pair(NamedTuple):
+    """One quantity, as the subject and the reference give it."""
+
     got: Array
     expected: Array
     # How far apart chance alone may put them.
@@ -101,6 +105,8 @@ class _Pair(NamedTuple):
 
 
 class _Comparer:
+    """The comparison of one subject with its reference, a probe at a time."""
+
     def __init__(self, probes: Probes, reference: Reference, both_ways: bool):
         self._both_ways = both_ways
         self.subject, self.reference, self._probes = probes.subject, reference, probes
@@ -127,7 +133,7 @@ class _Comparer:
                 self.slots[position] = theirs[slot.name, slot.example.shape]
 
     def probes(self) -> Iterator[Probe]:
-        """Ours, and the edges of the reference, which we may lack."""
+        """The subject's probes, and the jumps and kinks of the reference, which the subject may lack."""
         ours, wide = self._probes, self._probes.wide
         found = (
             [*ours.sweeps, ours.ordinary[0]]
@@ -138,7 +144,11 @@ class _Comparer:
         if wide is not None and data is not None and theirs is not None and not self.is_random:
             edges = [edge.arrays[theirs] for edge in (*self.other.edges, *self.other.steps)]
             found += [wide.replacing(data, np.resize(edge, wide.arrays[data].shape)) for edge in edges]
+        # A reference that has weights of its own cannot follow when ours are varied.
+        own = [i for i in range(len(self.subject.slots)) if i not in self.reference.sources]
         for probe in found:
+            if any(probe.arrays[i] is not self.subject.slots[i].example for i in own):
+                continue
             # Both get the very same numbers, though one may have to use a narrower dtype.
             arrays = list(probe.arrays)
             translated = _translated(self.reference, probe)

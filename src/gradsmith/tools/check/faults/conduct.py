@@ -1,4 +1,4 @@
-"""Faults that show without any mathematics: exceptions, writes in place, and rules that never run."""
+"""Faults that show without any mathematics: exceptions, writes in place, and a dy that is ignored."""
 
 import logging
 from collections.abc import Sequence
@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gradsmith.adapters import Checker
-from gradsmith.adapters.checking import Function, Overwrite, Seen
+from gradsmith.adapters.checking import Forward, Overwrite
 from gradsmith.adapters.models import Unreadable
 from gradsmith.adapters.undo import Undo
+from gradsmith.errors import GradsmithError
 from gradsmith.tools.check import source
+from gradsmith.tools.check.faults.blaming import forward_line, rule_line
+from gradsmith.tools.check.faults.calling import OUTDATED
 from gradsmith.tools.check.findings import Findings, Spot, located, number, shown, simplest
 from gradsmith.tools.check.guessing import symptom_of
 from gradsmith.tools.check.opening import name_of
 from gradsmith.tools.check.probes import Probes
-from gradsmith.tools.check.rule_calls import RuleCalls, rule_calls_of
+from gradsmith.tools.check.rule_calls import rule_calls_of
 from gradsmith.tools.check.runs import Dy, Failure, Probe, ProbeRun, weights
 from gradsmith.tools.check.subject import LARGE, Subject
 
@@ -27,86 +29,11 @@ _FIXES = {
     "unreduced-grad": "Sum the gradient over the axes along which its input was broadcast.",
     "layout": "Use `reshape` in place of `view`, or call `contiguous()` first.",
     "frozen": "Return the result even if no gradient is needed, and None for each gradient that is not.",
+    "unused": "Take None as the dy of a result that is not used, or keep `set_materialize_grads` on.",
     "crash": "Mend that line. If the op is not meant for this input, pass examples that it is meant for.",
 }
-_OUTDATED = (
-    "`{name}` is a legacy Function, with `forward(self, ...)`. Those are no longer called as instances, and "
-    "`apply` never runs their `__init__`."
-)
 # No sound op refuses a value with one of these.
 _SLIPS = (NameError, AttributeError, ImportError)
-
-
-def rule_line(subject: Subject, seen: Seen | None = None) -> source.SourceLine | str:
-    """Where the gradient comes from: the only rule that there is, or else the subject."""
-    if seen is None:
-        run = subject.attempt(subject.example, weights)
-        seen = run.seen if run else Seen()
-    rules = [subject.opened.rule] if subject.opened.rule else [one for one in seen.rules if not _is_ours(one)]
-    lines = {source.returning(rule) for rule in rules}
-    return (lines.pop() if len(lines) == 1 else None) or forward_line(subject)
-
-
-def forward_line(subject: Subject) -> source.SourceLine | str:
-    forward = subject.opened.forward
-    return (None if _is_ours(forward) else source.returning(forward)) or subject.name
-
-
-def _is_ours(function: object) -> bool:
-    module = str(getattr(function, "__module__", ""))
-    return module.startswith(("gradsmith.frameworks", "gradsmith.runtime", "gradsmith_generated"))
-
-
-def check_calls(subject: Subject, findings: Findings) -> RuleCalls:
-    calls = rule_calls_of(subject)
-    report_calls(calls, subject.adapter, subject.name, findings)
-    idle = idle_rules(calls, subject.adapter, subject.layers)
-    if idle:
-        # A hook may call it during backward.
-        ran, run = rule_calls_of(subject, weights).ran, subject.attempt(subject.example, weights)
-        has_gradient = run is None or any(one.any() for one in run.gradients.values())
-        for method in idle:
-            if method.__code__ not in ran and not (has_gradient and is_a_helper(method)):
-                report_idle(method, subject.adapter, findings)
-    return calls
-
-
-def report_calls(calls: RuleCalls, adapter: Checker, fallback: str, findings: Findings) -> None:
-    """Ops that are called in a way that does not run their rule."""
-    # An instance does no harm in itself: `Function().apply(x)` works.
-    applied = {id(made.call.op) for made in calls.made if not made.call.fault}
-    for call, line, _ in calls.made:
-        name = name_of(call.op)
-        if call.fault == "missing-apply" and id(call.op) not in applied:
-            message = f"`{name}(...)` makes an instance of the Function, and runs nothing."
-            message = _OUTDATED.format(name=name) if call.rewrite else message
-            fix = call.rewrite or f"Write `{name}.apply(...)`."
-            findings.add("missing-apply", line or fallback, message, fix, about=name)
-        elif call.fault == "bypassed-rule":
-            message = (
-                f"The forward method of `{name}` is called directly, so the framework differentiates it and "
-                f"never runs its rule."
-            )
-            fix = adapter.direct_call_fix.format(name=name)
-            findings.add("bypassed-rule", line or fallback, message, fix, about=name)
-
-
-def idle_rules(calls: RuleCalls, adapter: Checker, layers: Sequence[Any]) -> list[Function]:
-    """The methods that look like rules, of the layers that have run, and have run no real rule."""
-    ruled = {layer for made in calls.made for layer in made.inside}
-    plain = [layer for layer in layers if id(layer) in calls.entered - ruled]
-    return [method for method in adapter.idle_rules(plain) if method.__code__ not in calls.ran]
-
-
-def is_a_helper(method: Function) -> bool:
-    """Whether it is a static formula, which other code may use, and takes neither a layer nor a context."""
-    return method.__code__.co_varnames[:1] not in (("self",), ("ctx",))
-
-
-def report_idle(method: Function, adapter: Checker, findings: Findings) -> None:
-    message = f"`{method.__qualname__}` is never called: the framework does not look for it on a layer."
-    where = source.definition(method) or method.__qualname__
-    findings.add("bypassed-rule", where, message, adapter.idle_rule_fix, about=method)
 
 
 def check_example(subject: Subject, findings: Findings) -> bool:
@@ -117,11 +44,11 @@ def check_example(subject: Subject, findings: Findings) -> bool:
         _report_seen(subject, subject.example, failure.run, findings)
         old = [made.call for made in rule_calls_of(subject).made if made.call.rewrite and not made.call.fault]
         if old and isinstance(failure.error, AttributeError):
-            message = f"{_OUTDATED.format(name=name_of(old[0].op))} So it fails: {failure.summary}"
+            message = f"{OUTDATED.format(name=name_of(old[0].op))} So it fails: {failure.summary}"
             findings.add(
                 "crash", source.raising(failure.error) or subject.name, message, old[0].rewrite or ""
             )
-        elif not any(code == "missing-apply" for code, _ in findings.found):
+        elif not findings.has_any("missing-apply"):
             report_failure(subject, subject.example, failure, findings)
         return False
     return True
@@ -155,18 +82,28 @@ def check_overwrites(probes: Probes, findings: Findings) -> None:
 def check_transforms(subject: Subject, findings: Findings) -> None:
     if "unsupported" in findings.ignored:
         return
-    count = sum(not slot.is_state for slot in subject.slots)
+    given = [position for position, slot in enumerate(subject.slots) if not slot.is_state]
     for name, transform in subject.adapter.transforms().items():
         try:
             with subject.clock.run(subject.size > LARGE), Undo() as undo:
                 undo.callback(logging.disable, logging.root.manager.disable)
                 logging.disable()
                 tensors = subject.tensors(subject.example, undo)
-                transform(subject.call, tensors[:count], [slot.wanted for slot in subject.slots[:count]])
+                call = _with_state(subject, tensors, given)
+                transform(call, [tensors[i] for i in given], [subject.slots[i].wanted for i in given])
         except Exception as error:
             message = f"It fails {name}: {Failure(error, ProbeRun()).summary}"
             fix = "Nothing, unless you need that. An op written with `gs.op` works there."
             findings.add("unsupported", forward_line(subject), message, fix, about=name)
+
+
+def _with_state(subject: Subject, tensors: Sequence[Any], given: Sequence[int]) -> Forward:
+    """The subject as a function of the slots `given`. The others keep their `tensors`."""
+    if len(given) == subject.passed:
+        return subject.call
+    return lambda chosen: subject.call(
+        [chosen[given.index(i)] if i in given else one for i, one in enumerate(tensors)]
+    )
 
 
 def _opposite(size: int) -> np.ndarray:
@@ -189,7 +126,7 @@ def _report_outcome(subject: Subject, probe: Probe, outcome: ProbeRun | Failure,
 
 
 def _check_other_values(subject: Subject, findings: Findings) -> None:
-    """Forward may refuse values outside its domain, but not by a slip in a branch that the example misses."""
+    """Looks for a slip, such as a misspelt name, in a branch that the example does not take."""
     if subject.data is None:
         return
     values = subject.example.arrays[subject.data]
@@ -203,7 +140,7 @@ def _check_other_values(subject: Subject, findings: Findings) -> None:
 
 
 def _check_stride_0(subject: Subject, probe: Probe, findings: Findings) -> None:
-    """`.sum().backward()` hands the rule one number, expanded."""
+    """Tries a dy that is one number expanded, which is what `.sum().backward()` hands a rule."""
     if findings.has("mutates-grad"):
         return
     dense, again = (subject.attempt(probe, np.ones) for _ in range(2))
@@ -249,7 +186,7 @@ def _check_use_of_dy(subject: Subject, probe: Probe, runs: list[ProbeRun], findi
 def report_failure(
     subject: Subject, probe: Probe, failure: Failure, findings: Findings, how: str = ""
 ) -> None:
-    """`how` says what is special about this use of the subject."""
+    """Reports an exception. `how` says what is special about this use of the subject."""
     if isinstance(failure.error, Unreadable):
         fix = "Wrap it in a function that converts that tensor to float32."
         findings.add(
@@ -262,7 +199,10 @@ def report_failure(
     fallback = rule_line(subject, failure.run.seen) if failure.in_backward else forward_line(subject)
     half = "Backward" if failure.in_backward else "Forward"
     message = f"{half} fails for {shown(subject, probe)}{how}: {failure.summary}"
-    fix = _FIXES[code] if code != "crash" or not how else _FIXES["layout" if probe.scattered else "frozen"]
+    use = "layout" if probe.scattered else "frozen" if subject.result is None else "unused"
+    fix = _FIXES[use if code == "crash" and how else code]
+    if isinstance(failure.error, GradsmithError):
+        fix = str(failure.error).partition("\n")[2] or fix
     findings.add(code, source.raising(failure.error) or fallback, message, fix)
 
 
@@ -283,7 +223,7 @@ def _report_seen(subject: Subject, probe: Probe, run: ProbeRun, findings: Findin
 
 
 def _clips_a_weight(subject: Subject, overwrite: Overwrite) -> bool:
-    """Binary nets clip their weights in place on purpose, and a leaf cannot be marked dirty."""
+    """Whether a write only clips a parameter. Binary nets do so, and a leaf cannot be marked dirty."""
     what, before, after, _ = overwrite
     if before.shape != after.shape or not any(slot.is_weight and slot.name == what for slot in subject.slots):
         return False

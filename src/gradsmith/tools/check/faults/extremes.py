@@ -1,4 +1,4 @@
-"""What a subject does at large, tiny and tied values, in other dtypes, and with NaN."""
+"""Faults that show at large, tiny and tied values, in other dtypes, and with NaN."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from gradsmith.adapters.models import Array
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.tools.check import lines, source
 from gradsmith.tools.check.faults import comparing
-from gradsmith.tools.check.faults.conduct import forward_line, rule_line
+from gradsmith.tools.check.faults.blaming import forward_line, rule_line
 from gradsmith.tools.check.findings import Findings, Spot, located, number, shown, simplest
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes
@@ -16,7 +16,7 @@ from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
 
 # A steeper slope may overflow on its way, in sound code.
 _STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
-# Where each element takes calls of its given.
+# How many elements are examined where each takes calls of its own.
 _EXAMINED = 3
 # Beyond this, an input is so large that the value may overflow on its way.
 _LARGEST_USUAL = 100
@@ -80,7 +80,7 @@ def _examine(probes: Probes, probe: Probe, run: ProbeRun, slot: int, findings: F
 
 
 def check_values(probes: Probes, findings: Findings) -> None:
-    """A value that is not finite inside the op's domain, where it is finite all around."""
+    """Looks for a value that is not finite at a point of the domain, though it is finite all around."""
     subject, data = probes.subject, probes.subject.data
     if data is None or probes.precise is None or subject.slots[data].dtype == "float16":
         return
@@ -106,7 +106,7 @@ def check_values(probes: Probes, findings: Findings) -> None:
 
 
 def _is_inside(probes: Probes, probe: Probe, run: ProbeRun) -> Array:
-    """Which values have an ordinary size when computed precisely, or are NaN with no pole or edge near."""
+    """The values that have an ordinary size with more precision, or are NaN with no pole or edge near."""
     subject, data = probes.subject, probes.subject.data or 0
     given = probe.arrays[data]
     direction = np.random.default_rng(6).normal(size=given.shape)
@@ -125,7 +125,8 @@ def _is_inside(probes: Probes, probe: Probe, run: ProbeRun) -> Array:
     return np.asarray(is_bounded & (np.isnan(run.values) | (sizes(0) < _STEEPEST["float32"])))
 
 
-def check_dtypes(probes: Probes, findings: Findings) -> None:
+def check_dtypes(probes: Probes, widens: bool, findings: Findings) -> None:
+    """Runs each dtype. `widens` says that the subject calls an op with `widen=True`."""
     subject = probes.subject
     changed, failed = {}, {}
     for dtype in subject.adapter.dtypes:
@@ -137,8 +138,7 @@ def check_dtypes(probes: Probes, findings: Findings) -> None:
             # Further results, such as a statistic, may well be wider.
             if run.dtypes[0] in FLOAT_DTYPES and run.dtypes[0] != dtype:
                 changed[dtype] = run.dtypes[0]
-    # With `widen=True`, that is what the op asked for.
-    if changed and not subject.opened.widens:
+    if changed and not widens:
         message = "The result does not keep the inputs' dtype: "
         message += ", ".join(f"{given} gives {got}" for given, got in changed.items()) + "."
         fix = "Cast to the input's dtype, as in `.to(x.dtype)`, and not to a fixed one."
@@ -153,7 +153,7 @@ def check_dtypes(probes: Probes, findings: Findings) -> None:
 
 
 def check_nan(probes: Probes, reference: Reference | None, findings: Findings) -> None:
-    """Notes only, and no values: tutorials leave these results uninitialised."""
+    """Tries a NaN input. Its notes quote no value, since some ops leave that result uninitialised."""
     subject, probe = probes.subject, probes.wide or probes.subject.example
     if subject.data is None or not probe.arrays[subject.data].size:
         return

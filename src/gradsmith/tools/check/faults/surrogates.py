@@ -1,15 +1,18 @@
-"""What can be said of a rule that is meant to differ from the derivative, without a reference."""
+"""The signs that a gradient differs from the derivative on purpose, and the test of its direction."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 
 from gradsmith.adapters.models import Array
+from gradsmith.adapters.undo import Undo
 from gradsmith.tools.check import lines
-from gradsmith.tools.check.faults.conduct import rule_line
+from gradsmith.tools.check.faults.blaming import rule_line
 from gradsmith.tools.check.findings import Findings, Spot, located, number, simplest
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.runs import Probe, ProbeRun
+from gradsmith.tools.check.subject import Subject
 
 # How many stretches are tried, and at how many points the rule is integrated over each.
 _STRETCHES, _POINTS = 8, 9
@@ -21,7 +24,7 @@ _FIX = (
 
 
 def shaping(probes: Probes, slot: int) -> str | None:
-    """What the rule does to dy, if the value is this input itself and the rule does not read it.
+    """Words for what the rule does to dy, if the value is this input itself and the rule does not read it.
 
     Nobody gets the identity's derivative wrong by accident, so such an op exists for its rule.
     """
@@ -59,8 +62,55 @@ def _dy_of_copy(given: Array, run: ProbeRun) -> Array | None:
     return None
 
 
+def updated_buffer(probes: Probes, slot: int) -> str | None:
+    """The name of a buffer that forward updates from this slot, and on which the value depends.
+
+    Spectral norm and moving averages work so. Finite differences follow the update, and autograd must not.
+    """
+    subject, example = probes.subject, probes.subject.example
+    if subject.opened.rule is not None or not subject.layers:
+        return None
+    values = example.arrays[slot]
+    moved = example.replacing(slot, values * np.random.default_rng(8).uniform(0.7, 0.9, values.shape) + 0.01)
+    first, second = (_buffers_after(subject, probe) for probe in (example, moved))
+    changed = (i for i in first if i in second and not np.array_equal(first[i], second[i], equal_nan=True))
+    return next((subject.slots[i].name for i in changed if matters(probes, i)), None)
+
+
+def _buffers_after(subject: Subject, probe: Probe) -> dict[int, Array]:
+    """The values of the state that does not learn, by slot, after one forward."""
+    adapter = subject.adapter
+
+    def members() -> list[object]:
+        return [adapter.data_of(one, "") for layer in subject.layers for one in adapter.members(layer)]
+
+    with suppress(Exception), Undo() as undo:
+        tensors = subject.tensors(probe, undo)
+        buffers = {
+            id(slot.like if adapter.assigns_state else tensors[i]): i
+            for i, slot in enumerate(subject.slots)
+            if slot.is_state and slot.is_float and not slot.wanted
+        }
+        before = members()
+        subject.call(tensors)
+        pairs = zip(before, members(), strict=True)
+        return {buffers[id(old)]: adapter.array(new) for old, new in pairs if id(old) in buffers}
+    return {}
+
+
+def matters(probes: Probes, slot: int) -> bool:
+    """Whether the value depends on this slot at all."""
+    subject = probes.subject
+    for probe in (*probes.sweeps, *probes.ordinary):
+        moved = probe.replacing(slot, 1.3 * probe.arrays[slot] + 0.1)
+        before, after = subject.attempt(probe), subject.attempt(moved)
+        if before and after and not np.array_equal(before.values, after.values, equal_nan=True):
+            return True
+    return False
+
+
 def check_direction(probes: Probes, findings: Findings) -> None:
-    """A surrogate may have any shape, as long as it broadly goes the way of the value.
+    """Looks for a surrogate that goes against the value. Any shape will do that broadly follows it.
 
     Only the data is judged: the rule for a scale, as in LSQ, rightly does not.
     """

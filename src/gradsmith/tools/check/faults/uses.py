@@ -7,7 +7,8 @@ import numpy as np
 from gradsmith.adapters.models import Array
 from gradsmith.adapters.undo import Undo
 from gradsmith.tools.check import source
-from gradsmith.tools.check.faults.conduct import forward_line, report_failure, rule_line
+from gradsmith.tools.check.faults.blaming import forward_line, rule_line
+from gradsmith.tools.check.faults.conduct import report_failure
 from gradsmith.tools.check.findings import Findings, Spot, located, number, shown, simplest
 from gradsmith.tools.check.probes import Probes
 from gradsmith.tools.check.runs import EPSILON, Between, Failure, Probe, ProbeRun, same, weights
@@ -31,7 +32,14 @@ def check_frozen(probes: Probes, findings: Findings) -> None:
     for group in groups + [state] * (len(state) > _FEW):
         probe = example._replace(frozen=frozenset(group))
         what = f"`{subject.slots[group[0]].name}`" if len(group) == 1 else "each parameter"
-        if run := _used(subject, probe, f" when {what} needs no gradient", findings):
+        run = _used(subject, probe, f" when {what} needs no gradient", findings)
+        if run and run.dy is None and set(group) != set(subject.wanted):
+            # A reentrant checkpoint is like this by design.
+            if any(usual.gradient(example, slot).any() for slot in set(subject.wanted) - set(group)):
+                message = f"Its result needs no gradient when {what} needs none, so nothing else gets one."
+                fix = "Nothing, unless that input can be frozen."
+                findings.add("unsupported", forward_line(subject), message, fix, about="no graph")
+        elif run:
             fix = "Check the positions in `needs_input_grad`, and what is saved in each case."
             _compare_gradients(probes, probe, usual, run, f"when {what} needs none", fix, findings)
 
@@ -71,7 +79,7 @@ def check_layouts(probes: Probes, findings: Findings) -> None:
 
 
 def check_second_call(probes: Probes, findings: Findings) -> None:
-    """As when a layer is used twice in a model, or a validation batch comes between."""
+    """Runs a second forward before the first backward, as when a model uses a layer twice."""
     subject, probe = probes.subject, (probes.sweeps or probes.ordinary)[0]
     if findings.has("mutates-input"):
         return
@@ -117,7 +125,7 @@ def check_parameters(subject: Subject, findings: Findings) -> None:
 
 
 def _used(subject: Subject, probe: Probe, how: str, findings: Findings) -> ProbeRun | None:
-    """A run, unless it fails. Forward may refuse a use openly, and `view` refuses a layout at once."""
+    """The run of one use, or None after reporting its failure. An open refusal in forward is a note."""
     outcome = subject.outcome(probe, weights if probe.records else None)
     if isinstance(outcome, ProbeRun):
         return outcome
@@ -143,7 +151,7 @@ def _is_steady(probes: Probes, probe: Probe, usual: ProbeRun, run: ProbeRun) -> 
 
 
 def _differs(subject: Subject, expected: Array, got: Array) -> Array:
-    """Which elements are further apart than rounding puts them. None are, if only a few would be."""
+    """The elements that are further apart than rounding puts them, unless there are only a few."""
     coarsest = max(EPSILON[slot.dtype] for slot in subject.slots if slot.is_float)
     finite = np.isfinite(expected) & np.isfinite(got)
     sizes = np.abs(expected[finite])

@@ -18,6 +18,8 @@ _SHORTEST = 3
 
 
 def whole(part: Part, framework: str, bench: Bench) -> Subject:
+    """A part as a subject, with its real arguments. `framework` is that of the code that has called it."""
+    framework = "numpy" if part.is_nested else framework
     subject = bench.open_as_called(framework, part.call.op, part.call.args, part.call.kwargs)
     if not any(id(slot.like) in part.wanted for slot in subject.slots):
         return subject
@@ -56,7 +58,7 @@ def smaller(subject: Subject) -> Subject:
 
 
 def _cuts(subject: Subject) -> Iterator[dict[int, int]]:
-    """Old and new lengths of axes. Equal axes stay equal and others apart, so that a mix-up still shows."""
+    """The cuts to try, as a new length for each old one. Unequal axes stay so, so that a mix-up shows."""
     shapes = [slot.example.shape for slot in subject.slots if not slot.is_state]
     # A length that the op is told of, or that its state has, must stay.
     told = [subject.args, subject.kwargs, *(list(vars(layer).values()) for layer in subject.layers)]
