@@ -75,6 +75,9 @@ def test_tied_weights_names_and_dtypes_are_kept(port):  # noqa: F811
     layer, original = load_module(port(f"{__name__}:Mask", "--to", "torch")[1], {}).Mask(), Mask()
     layer.load_state_dict(original.state_dict())
     assert layer.first.weight is layer.second.weight
+    in_mindspore = load_module(port(f"{__name__}:Mask", "--to", "mindspore")[1], {}).Mask()
+    assert in_mindspore.first.weight is in_mindspore.second.weight
+    assert in_mindspore(ms.Tensor([-16.0, 3.0])).asnumpy().tolist() == [-1, 3]
     x = torch.tensor([-16, 3], dtype=torch.bfloat16)
     torch.testing.assert_close(layer.bfloat16()(x, 3.0), original.bfloat16()(x, 3.0))
 

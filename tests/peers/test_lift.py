@@ -1,5 +1,7 @@
 """`gs.lift` on the peers."""
 
+import linecache
+import re
 import warnings
 
 import pytest
@@ -8,13 +10,14 @@ import torch
 import gradsmith as gs
 from tests.peers.functions import FUNCTIONS, X
 
+# The cause, and a part of the line that the error points to.
 REFUSED = {
-    "snntorch.LeakySpikeOperator": "`grad-count`",
-    "snntorch.StateQuant": "`index`",
-    "snntorch.SpikeTime.FirstSpike": "`transpose`",
-    "snntorch.SpikeTime.MultiSpike": "`transpose`",
-    "spikingjelly.DSRIFNode.DSRIFFunction": "`select`",
-    "spikingjelly.DSRLIFNode.DSRLIFFunction": "`select`",
+    "snntorch.LeakySpikeOperator": ("`grad-count`", "return grad"),
+    "snntorch.StateQuant": ("`index`", "levels[idx_match]"),
+    "snntorch.SpikeTime.FirstSpike": ("`transpose`", ".transpose(0, -1)"),
+    "snntorch.SpikeTime.MultiSpike": ("`transpose`", ".transpose(0, -1)"),
+    "spikingjelly.DSRIFNode.DSRIFFunction": ("`select`(?s:.*)`@gs.scan`", "inp[t]"),
+    "spikingjelly.DSRLIFNode.DSRLIFFunction": ("`select`(?s:.*)`@gs.scan`", "inp[0]"),
 }
 LIFTED = [name for name in FUNCTIONS if name not in REFUSED]
 
@@ -32,8 +35,11 @@ def test_a_function_lifts_and_verifies(name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_the_rest_are_refused_with_a_reason(name):
     function, examples = FUNCTIONS[name]
-    with pytest.raises(gs.GradsmithError, match=REFUSED[name]):
+    cause, code = REFUSED[name]
+    with pytest.raises(gs.GradsmithError, match=cause) as caught:
         gs.lift(function, *examples)
+    file, line = re.search(r"\((\S+\.py):(\d+)\)", str(caught.value)).groups()
+    assert code in linecache.getline(file, int(line))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class Attributes(NamedTuple):
 
 
 class Finish(Protocol):
-    """Gives an op's result the dtype, the layout and the need for a gradient that a module's result had."""
+    """A function that gives an op's result the dtype, layout and need for a gradient of the module's."""
 
     @property
     def dtype_name(self) -> str: ...

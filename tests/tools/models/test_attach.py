@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import linear
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
 from tests.conformance.backends.torch import only
@@ -123,6 +125,25 @@ def test_bad_input_is_refused_and_changes_nothing(kinds, arguments, words):
     with pytest.raises(gs.GradsmithError, match=words):
         gs.torch.attach(model, kinds, **arguments)
     assert torch.equal(model(X), net()(X))
+
+
+def test_what_goes_wrong_only_in_a_call_is_explained():
+    several, pruned = net(), net()
+    gs.torch.attach(several, nn.Linear, weight=gs.op(lambda w: (w, w)))
+    gs.torch.attach(pruned, nn.Linear, weight=coarse)
+    prune.identity(pruned[0], "weight")
+    for model, words in ((several, "has several results"), (pruned, "pruned or parametrised after")):
+        with pytest.raises(gs.GradsmithError, match=words):
+            model(X)
+
+
+def test_a_checkpoint_inside_the_module_is_pointed_out():
+    class Saving(nn.Linear):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    with pytest.warns(UserWarning, match="checkpointing inside its own forward"):
+        gs.torch.attach(Saving(8, 8), nn.Linear, weight=coarse)
 
 
 def test_a_second_op_on_one_weight_is_refused():

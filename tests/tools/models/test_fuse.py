@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickletools
 import zipfile
@@ -76,16 +77,24 @@ def kernel_calls(model, twin, x=X):
     return spy.call_count
 
 
-@pytest.fixture
-def pair():
+def fused_and_twin():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), Norm(), nn.Linear(8, 8), Gated())
     twin = copy.deepcopy(model)
     return model, twin, gs.fuse(model, X)
 
 
-def test_the_largest_modules_are_fused_and_the_model_stays_itself(pair):
-    model, twin, report = pair
+fused_once = functools.cache(fused_and_twin)
+
+
+@pytest.fixture
+def pair():
+    """A fused model and an unfused twin. Deep copies share their kernels, so these are compiled once."""
+    return copy.deepcopy(fused_once()[:2])
+
+
+def test_the_largest_modules_are_fused_and_the_model_stays_itself():
+    model, twin, report = fused_and_twin()
     assert report.names == ["1", "3"]
     assert kernel_calls(model, twin) == 2
     assert repr(model) == repr(twin)
@@ -123,14 +132,14 @@ def test_a_module_that_gains_too_little_is_left_alone(monkeypatch):
     ],
 )
 def test_a_change_is_followed(pair, change, still_fused):
-    model, twin, _ = pair
+    model, twin = pair
     change(model)
     change(twin)
     assert kernel_calls(model, twin) == still_fused
 
 
 def test_other_shapes_and_dtypes_and_modes(pair):
-    model, twin, _ = pair
+    model, twin = pair
     assert kernel_calls(model, twin, randn(2, 3, 8)) == 2
     with torch.inference_mode():
         torch.testing.assert_close(model(X), twin(X))
@@ -154,15 +163,15 @@ def test_a_formula_that_follows_the_size_is_not_used_for_another():
 
 
 def test_watch_sees_inside(pair):
-    model, twin, _ = pair
+    model, twin = pair
     with gs.watch(model) as run:
         model(X).sum().backward()
     assert "3.squash" in [call.name for call in run.calls]
     assert kernel_calls(model, twin) == 2
 
 
-def test_a_changed_global_unfuses_with_a_warning(pair, monkeypatch):
-    model, twin, _ = pair
+def test_a_changed_global_unfuses_with_a_warning(monkeypatch):
+    model, twin, _ = fused_and_twin()
     for _ in range(2 * LAST_GAP):
         model(X)
     monkeypatch.setitem(globals(), "SHIFT", 0.5001)
@@ -172,7 +181,7 @@ def test_a_changed_global_unfuses_with_a_warning(pair, monkeypatch):
 
 
 def test_copies_read_their_own_state_and_a_pickle_needs_no_gradsmith(pair):
-    model, twin, _ = pair
+    model, twin = pair
     copied = copy.deepcopy(model)
     for one in (copied, twin):
         one[1].weight.data.mul_(3)
@@ -187,7 +196,7 @@ def test_copies_read_their_own_state_and_a_pickle_needs_no_gradsmith(pair):
 
 
 def test_distributed_training(pair, tmp_path):
-    model, twin, _ = pair
+    model, twin = pair
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         wrapped = nn.parallel.DistributedDataParallel(model)
@@ -267,7 +276,7 @@ def test_a_kernel_that_differs_is_not_used():
 
 
 def test_bad_input_changes_nothing(pair):
-    model, twin, _ = pair
+    model, twin = pair
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         gs.fuse(model, randn(2, 3))
     assert kernel_calls(model, twin) == 2

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import gradsmith as gs
-from gradsmith.tools.fuse.forward import LAST_GAP
+from gradsmith.tools.fuse.forward import FIRST_GAP, LAST_GAP
 from tests.tools.check.corpus import function
 from tests.tools.models.test_fuse import X, _any_gain, kernel_calls  # noqa: F401
 
@@ -176,6 +176,14 @@ def test_a_global_is_noticed_where_kinds_of_call_take_turns(first, monkeypatch):
     assert kernel_calls(model, twin) == 0
     with pytest.raises(gs.GradsmithError, match="cannot be pickled"):
         pickle.dumps(fused)
+
+
+def test_a_profiler_or_anomaly_detection_unfuses_nothing():
+    model = module(lambda self, x: Amplified.apply(x).tanh() * 2)
+    twin = copy.deepcopy(model)
+    gs.fuse(model, X)
+    with torch.autograd.profiler.profile(record_shapes=True), torch.autograd.set_detect_anomaly(True):
+        assert [kernel_calls(model, twin) for _ in range(2 * FIRST_GAP)] == [1] * 2 * FIRST_GAP
 
 
 def test_a_parametrised_module_survives_a_deep_copy():

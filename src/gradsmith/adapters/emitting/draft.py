@@ -181,7 +181,7 @@ class Draft:
         )
 
     def _covers_every_value(self) -> bool:
-        """A helper refuses whatever is no number, so a run-time option needs no test."""
+        """Whether no value of an option needs refusing here. A helper refuses whatever is no number."""
         values = [self.values(name) for name in self.signature.options]
         return all(NUMBER in held for held in values) and len(self.variants) == math.prod(map(len, values))
 

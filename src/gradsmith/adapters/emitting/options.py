@@ -40,9 +40,9 @@ class Variant(NamedTuple):
 
 
 def variants(definition: Definition) -> list[Variant]:
-    """The defaults come first. A combination that the op itself refuses is left out.
+    """The variants that a module holds, with the defaults first. Those of a scan are its step's.
 
-    Those of a scan are its step's.
+    A combination that the op itself refuses is left out.
     """
     parameters = read_signature(definition.function).parameters
     choices = {name: _choices(definition, parameters[name]) for name in definition.step.signature.options}
@@ -104,7 +104,7 @@ def _choices(definition: Definition, parameter: inspect.Parameter) -> list[Any]:
 
 
 def _literals(annotation: str) -> Iterator[Any]:
-    """From the annotation's text, which also covers a postponed one."""
+    """The values of each `Literal`. They are read from text, so a postponed annotation works too."""
     for listed in re.findall(r"\bLiteral(\[.*?\])", annotation):
         with suppress(ValueError, SyntaxError):
             yield from (value for value in ast.literal_eval(listed) if isinstance(value, int | str))

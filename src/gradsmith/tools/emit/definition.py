@@ -89,7 +89,7 @@ class _DefinitionWriter:
         return f"gs.scan(axis={axis})" if axis else "gs.scan"
 
     def _annotation(self, option: str) -> str:
-        """It keeps an int a run-time scalar, and lets the definition be emitted with the same options."""
+        """An option's annotation, with which the written op takes the same values as the original."""
         values = self._draft.values(option)
         fixed = [value for value in values if value is not NUMBER and value is not None]
         kinds = ["float"] * (NUMBER in values)
@@ -119,7 +119,7 @@ class _DefinitionWriter:
         return {node: names.fresh(node.attr) for node in formula.leaves}
 
     def _nested_op(self, formula: Formula) -> str:
-        """Its noise comes as further inputs, since its caller has drawn that."""
+        """The source of a nested op and its rule. Its caller draws its noise, and passes that as inputs."""
         name, rule, known = self._nested[formula], formula.rule, self._nested_names(formula)
         noise = [draw.leaf for draw in formula.noise]
         inputs = [known[node] for node in (*formula.inputs, *noise)]
@@ -143,7 +143,7 @@ class _DefinitionWriter:
         draws: Sequence[Node],
         is_tuple: bool = False,
     ) -> list[str]:
-        """Nothing is lowered: each call of a rule, and each stopped gradient, must stay as it is."""
+        """Statements that return the results. They keep each nested op and each stopped gradient."""
         known = dict(known)
         names = Names({*known.values(), *self._draft.signature.defaults, self._draft.name})
         lines = []
@@ -236,7 +236,7 @@ def _parameter_names(formula: Formula) -> dict[Node, str]:
 
 
 def _arguments(node: Node) -> Sequence[Node]:
-    """Without a call's values, which the nested op's own definition holds, or a reduction's repeated one."""
+    """The arguments to write: not a call's values, which the nested op holds, and none twice."""
     if node.op in REDUCTIONS:
         return list(dict.fromkeys(node.args))
     return operands_of(node) if node.op == "call" else node.args

@@ -36,6 +36,7 @@ class FusedForward:
         self.schedule_checks(FIRST_GAP)
 
     def schedule_checks(self, gap: int) -> None:
+        """Sets the number of calls until the next comparison with the module's own code."""
         self._gap = self._until_check = gap
 
     def expect(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -74,6 +75,7 @@ class FusedForward:
         return type(self._module).forward(self._module, *args, **kwargs)
 
     def _choice(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Fitted | None]:
+        """The call's tensors, and the kernel to run on them, or None for the module's own code."""
         if self._current is None or not self._current[0].is_current():
             self._current = self._look()
         snapshot, kinds = self._current

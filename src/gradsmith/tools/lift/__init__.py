@@ -59,6 +59,7 @@ def warn_of_shapes(lifted: Lifted) -> None:
 
 
 def lift_with_state(subject: object, examples: Sequence[Any]) -> Lifted:
+    """The lifted op, and where the subject's state goes in it. It warns of how the two may differ."""
     findings = Findings(())
     with Bench("`gs.lift`") as bench:
         original = bench.open(subject, examples, None)
@@ -117,7 +118,7 @@ def _lifted(original: Subject, bench: Bench, findings: Findings) -> tuple[Lifted
 
 
 def _refuse_faults(original: Subject, findings: Findings) -> None:
-    """Code that does not run, or does not run its own rule, has no one meaning to lift."""
+    """Raises for code that does not run, or does not run its own rule. It has no one meaning to lift."""
     calling.check_calls(original, findings)
     runs = conduct.check_example(original, findings)
     for finding in findings.found.values():

@@ -20,6 +20,7 @@ Known = dict[Node, Any]
 
 
 def op(title: str, listed: list[OpParameter], traced: Traced, widen: bool = False) -> Op[...]:
+    """The op that has these parameters and formulas. `title` is the original's name."""
     name = title if title.isidentifier() else "lifted"
     inputs = [one.name for one in listed if not one.is_option]
     gradients = [traced.gradients.get(traced.leaves[one]) for one in inputs]
@@ -125,6 +126,7 @@ def _declared(name: str, listed: list[OpParameter], function: Any, rule: Any, wi
 
 
 def _filled(nodes: Sequence[Node | None], known: Known) -> tuple[TracedValue | None, ...]:
+    """The formulas as values of the op that is being traced, with the `known` values for their leaves."""
     given = [node for node in nodes if node is not None]
     current().grow(count_operations(given))
     found = iter(substitute(given, {node: float_node(value) for node, value in known.items()}))

@@ -76,7 +76,7 @@ def of(subject: Subject) -> list[OpParameter]:
     for name, value, origin in given:
         default = declared[name].default if name in declared else REQUIRED
         is_keyword = name in declared and declared[name].kind is inspect.Parameter.KEYWORD_ONLY
-        # Description has no default, so no input before it can have one.
+        # State has no default, so no input before it can have one.
         is_option = is_keyword or (has_state and isinstance(origin, str))
         if isinstance(value, SlotRef):
             found.append(
@@ -112,7 +112,7 @@ def _with_valid_defaults(listed: list[OpParameter]) -> list[OpParameter]:
 
 
 def pinned(listed: list[OpParameter], names: Collection[str]) -> list[OpParameter]:
-    """With these fixed at their examples' values, which makes them options.
+    """The parameters, with those in `names` pinned: fixed at their examples' values, and so options.
 
     Later numbers become options too. As inputs, they would silently get what is meant for a pinned one.
     """

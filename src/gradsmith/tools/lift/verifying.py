@@ -90,7 +90,7 @@ class Verifier(NamedTuple):
             yield parameters.as_tensors(subject, listed, subject.slots[subject.wanted[0]].dtype, True)
 
     def _compare_each(self, subject: Subject) -> None:
-        """Several results are also compared one by one, since only that finds their edges."""
+        """Compares all the results together, and then one by one, since only that finds their edges."""
         reference = self._reference(subject)
         self._compare(subject, reference)
         for index in range(count if (count := len(self.traced.values)) > 1 else 0):

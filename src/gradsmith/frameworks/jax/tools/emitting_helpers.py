@@ -102,10 +102,11 @@ def _with_rule(forward: Any, backward: Any, saved: Sequence[int], compute: str, 
 
 
 def _evaluate(formula: Any, compute: str, *arguments: Any) -> Any:
-    """XLA would regroup arithmetic, so that forward and backward could disagree on a condition.
+    """Runs a formula with `fence` and `divisor`, through which XLA cannot see.
 
-    It cannot see through `fence` and `divisor`, and LLVM drops the addition in `fence` afterwards.
+    It would regroup arithmetic, so that forward and backward could disagree on a condition.
     """
+    # LLVM drops the addition of this once XLA is done.
     nothing = _hidden(number(-0.0, compute))
     with jax.numpy_rank_promotion("allow"):
         return formula(lambda x: _hidden(number(x, compute)), lambda x: x + nothing, _divisor, *arguments)
@@ -121,7 +122,7 @@ def _without_derivative(function: Callable[..., Any], error: Exception) -> Any:
 
 
 def or_zeros(*dys: Array | None) -> list[Array]:
-    """With zeros for each result that is not used."""
+    """The gradients, with zeros for each result that is not used."""
     used = next(dy for dy in dys if dy is not None)
     return [jnp.zeros_like(used) if dy is None else dy for dy in dys]
 

@@ -44,7 +44,7 @@ def as_option(value: Any, compute: Any) -> Tensor:
 
 @ms.constexpr(reuse_result=False, check=False)  # type: ignore[untyped-decorator]
 def _is_learned(parameter: Any) -> bool:
-    """A graph does not tell."""
+    """Whether a Parameter needs a gradient. This runs as Python, since a graph cannot tell."""
     return bool(getattr(parameter, "requires_grad", False))
 
 

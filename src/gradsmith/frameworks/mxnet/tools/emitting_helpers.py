@@ -46,7 +46,7 @@ class Operands:
 
 
 def _dtype_name(tensor: Any) -> str:
-    """A Symbol whose dtype cannot be known yet is taken for MXNet's default."""
+    """The name of a tensor's dtype. For a Symbol that has none yet, it is MXNet's default."""
     if isinstance(tensor, mx.sym.Symbol):
         return dtype_of(tensor) or "float32"
     return str(np.dtype(tensor.dtype).name)

@@ -72,7 +72,7 @@ def run(
     in_graph = _Xla if compiles_with_xla() else _Grappler
 
     def evaluate(formula: Any, given: Sequence[Tensor], *first: Any) -> Any:
-        """A graph compiler would regroup arithmetic, and cannot see through `fence` and `divisor`."""
+        """Runs a formula with `fence` and `divisor`, which keep a graph compiler from regrouping it."""
         mode = (_Eager if tf.executing_eagerly() else in_graph)(compute)
         # Or a tape would record, and keep, every intermediate.
         stopped = [tf.stop_gradient(x) if tf.is_tensor(x) else x for x in given]
@@ -104,7 +104,7 @@ def _first_order(gradient: Tensor, sources: Sequence[Tensor]) -> Tensor:
 
 
 def or_zeros(*dys: Tensor) -> list[Tensor]:
-    """With zeros for each result that is not used."""
+    """The gradients, with zeros for each result that is not used."""
     used = next(dy for dy in dys if dy is not None)
     return [tf.zeros_like(used) if dy is None else dy for dy in dys]
 

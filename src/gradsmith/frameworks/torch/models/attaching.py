@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsmith.errors import GradsmithError
+from gradsmith.errors import GradsmithError, warn
 from gradsmith.frameworks.torch.tensors import SCRIPTED
 from gradsmith.runtime.op import Op
 
@@ -133,6 +133,13 @@ def _attach(name: str, module: nn.Module, weight: Given, input: Given, undo: Exi
                 f"{title} has no parameter `weight`. It may be pruned or parametrised.\n"
                 f"Make that permanent first, or put the module in `exclude`."
             )
+        code = getattr(inspect.unwrap(module.forward), "__code__", None)
+        if role == "weight" and code and any("checkpoint" in word for word in code.co_names):
+            warn(
+                f"{title} may use checkpointing inside its own forward. That runs again after the call, "
+                f"reads the weight without the op, and gives a wrong gradient.\nCheckpoint the whole module "
+                f"instead."
+            )
         kind({key: _applied(title, module, key, given, undo) for key in keys}).register(module, undo)
 
 
@@ -168,10 +175,17 @@ class _Hook:
     def apply(self, module: nn.Module, key: str, tensor: Tensor) -> Tensor:
         op = self.ops[key]
         result: Tensor = (getattr(module, op) if isinstance(op, str) else op)(tensor)
+        if isinstance(result, tuple):
+            raise GradsmithError(
+                f"The op on the {key} of a `{type(module).__name__}` has several results.\n"
+                f"Attach an op that returns one tensor."
+            )
         return result
 
 
 class _Weights(_Hook):
+    """The hooks that hide a module's weights behind the ops' results, for one call."""
+
     def register(self, module: nn.Module, undo: ExitStack) -> None:
         undo.callback(self.leave, module)
         undo.callback(module.register_forward_pre_hook(self.enter).remove)
@@ -179,6 +193,11 @@ class _Weights(_Hook):
 
     def enter(self, module: Any, *_: object) -> None:
         for key in self.ops:
+            if key not in module._parameters:
+                raise GradsmithError(
+                    f"The `{key}` of a `{type(module).__name__}` was pruned or parametrised after an op was "
+                    f"attached to it.\nMake that permanent, or call `remove()` on the handle."
+                )
             module.__dict__[key] = self.apply(module, key, module._parameters[key])
 
     def leave(self, module: nn.Module, *_: object) -> None:
@@ -187,6 +206,8 @@ class _Weights(_Hook):
 
 
 class _Inputs(_Hook):
+    """The hook that applies an op to a module's first argument, or to attention's first three."""
+
     def register(self, module: nn.Module, undo: ExitStack) -> None:
         count = 3 if isinstance(module, nn.MultiheadAttention) else 1
         self.names = list(inspect.signature(module.forward).parameters)[:count]

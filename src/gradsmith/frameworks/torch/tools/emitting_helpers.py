@@ -80,7 +80,7 @@ def sum_to(term: Tensor, like: Tensor, *shapes: Sequence[int]) -> Tensor:
 
 
 def or_zeros(*dys: Tensor | None) -> list[Tensor]:
-    """With zeros for each result that is not used."""
+    """The gradients, with zeros for each result that is not used."""
     used = next(dy for dy in dys if dy is not None)
     return [torch.zeros_like(used) if dy is None else dy for dy in dys]
 

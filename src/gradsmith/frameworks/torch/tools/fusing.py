@@ -93,6 +93,8 @@ class Fuser(models.Interceptor, adapters.Fuser):
         records = torch.is_grad_enabled()
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad() if records else torch.no_grad())
+        # A probe may give NaN.
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
         # Checkpointing counts the tensors that are saved under its own hooks.
         if torch._C._autograd._top_saved_tensors_default_hooks(False):
             undo.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))

@@ -54,6 +54,8 @@ class Lifter(adapters.Lifter):
             tracer.write(tensor, Element(value, outline))
         sources = [tensors[position].requires_grad_() for position in wanted]
         with Undo() as undo:
+            # Its search for NaN would be traced, as a branch on data.
+            undo.enter_context(torch.autograd.set_detect_anomaly(False))
             scalars.tensors_in_math(way.modules, undo)
             scalars.tensors_as_items(tracer.is_scalar, undo)
             undo.enter_context(tracer)
