@@ -131,6 +131,8 @@ def test_a_tool_refuses_to_start(adapter, api, replacement, monkeypatch):
     for name in names:
         monkeypatch.delitem(sys.modules, f"{package.__name__}.{name}")
         monkeypatch.delattr(package, name)
+    # It is the tracer that imports the decompositions.
+    monkeypatch.delitem(sys.modules, f"{package.__name__}.traces.tracer", raising=False)
     change(monkeypatch, api, replacement)
     with pytest.raises(gs.GradsmithError, match=rf"needs `torch.{api.split('.')[0]}.*\nUpdate gradsmith"):
         TOOLS[adapter]()
