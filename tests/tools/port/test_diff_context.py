@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradsmith as gs
 from tests.tools.port.recorded import assert_clean, faulty, found
@@ -54,6 +55,42 @@ def test_a_child_that_overwrites_what_its_parent_still_needs():
     report = compare(build(False), build(True))
     assert (faulty(report), "in place" in fix_of(report)) == ([""], True)
     assert_clean(compare(build(False), build(True, lambda self, x: self.act(x * 2) + x * 2)))
+
+
+@pytest.mark.parametrize("is_in_child", [False, True])
+def test_a_mask_of_the_same_values_in_another_dtype(is_in_child):
+    def build(cast):
+        def forward(self, x):
+            mask = self.mask(x)
+            return self.attend(x, x, x, attn_mask=mask if is_in_child else cast(mask))[0]
+
+        make = apply(lambda x: (cast if is_in_child else torch.clone)(torch.ones(5, 5).triu(1) > 0))
+        return Net(forward, mask=make, attend=nn.MultiheadAttention(6, 2))
+
+    assert faulty(compare(build(torch.Tensor.bool), build(torch.Tensor.float))) == [""]
+
+
+def test_a_cache_that_only_the_port_keeps():
+    def build(scale, is_cached):
+        def forward(self, x):
+            if self._scale is None or not is_cached:
+                self._scale = scale(x.detach())
+            return x * self._scale
+
+        block = nn.Sequential(Net(forward, _scale=None))
+        return Net(lambda self, x: self.block(x) + self.block(x + 1), block=block)
+
+    assert_clean(compare(build(torch.ones_like, False), build(torch.ones_like, True)))
+    report = compare(build(torch.mean, False), build(torch.mean, True))
+    assert (faulty(report), "keeps state" in fix_of(report)) == ([""], True)
+
+
+def test_a_checkpoint_around_a_child_that_runs_only_once():
+    def build(call, **keywords):
+        return Net(lambda self, x: call(lambda x: self.f(self.f(x) + 1, **keywords).sin(), x), f=Shaper())
+
+    port = build(lambda f, x: checkpoint(f, x, use_reentrant=False), gain=1)
+    assert_clean(compare(build(lambda f, x: f(x)), port))
 
 
 def test_an_overwrite_that_the_reference_has_too():

@@ -1,6 +1,7 @@
 """The findings about a port's layers, drawn from the outcome of each recorded call."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from gradsmith.tools.model.tree import label
 from gradsmith.tools.record.content import RecordedCall
 from gradsmith.tools.record.harness import Harness
 from gradsmith.tools.record.trial import Trial
-from gradsmith.tools.record.values import Stored, plain_settings
+from gradsmith.tools.record.values import Stored, dtype_class, plain_settings
 from gradsmith.tools.record.verdict import ReadingVerdict
 from gradsmith.tools.report import Finding, Severity
 from gradsmith.tools.report.finding import listed
@@ -42,6 +43,7 @@ class Judge:
         # One of each kind for a module, however often it is called.
         self.findings: dict[tuple[str, str, str], Caused] = {}
         self.skipped: dict[str, None] = {}
+        self._counts = Counter(call.name for call in harness.content.calls)
 
     def examine(self, index: int) -> None:
         call = self._harness.content.calls[index]
@@ -102,8 +104,8 @@ class Judge:
         is_ok = outcome.is_ok and call.name not in self._matching.faulty
         self.layers.append(ComparedCall(call.name, is_ok, *(max(some, default=None) for some in errors)))
         if outcome.is_ok:
-            if trial.changes_arguments:
-                self._harness.overwriting.add(index)
+            if effect := self._unrecorded_effect(call, trial):
+                self._harness.unservable[index] = f"In the port, `{call.name}` {effect}."
             setting = hints.float_settings(*self._settings(call.name, module))
             for remark in remarks.of_agreement(outcome, setting):
                 self._add(remark.code, remark.severity, call.name, remark.message, remark.fix, remark.cause)
@@ -128,6 +130,19 @@ class Judge:
                 self._accuse(
                     code, call, module, "\n".join([*sentences[:_MOST_NAMED], *more]), hint, trial.parts
                 )
+
+    def _unrecorded_effect(self, call: RecordedCall, trial: Trial) -> str | None:
+        """What a right call does that its recorded result would hide from its caller."""
+        # What the reference has overwritten was a copy, so the recording does not show what follows from
+        # that.
+        if trial.overwrites and not call.overwrites and self._harness.content.version > 1:
+            return "changes its argument in place"
+        if trial.leaves_state and self._counts[call.name] > 1:
+            return "keeps state between its calls"
+        for reading in trial.readings:
+            if reading.stored and len(set(map(dtype_class, reading.dtypes))) > 1:
+                return f"gives {reading.dtypes[1]} for {reading.what}"
+        return None
 
     def _faults(self, outcome: Outcome) -> dict[str, list[str]]:
         """For each kind of reading, a sentence about each that is wrong."""

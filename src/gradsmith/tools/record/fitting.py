@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradsmith.adapters.models import Types
+from gradsmith.adapters import Tensors
 from gradsmith.language.introspection import read_signature
 from gradsmith.tools.model import nested
-from gradsmith.tools.record.values import Stored, numbers_in
+from gradsmith.tools.record.values import Stored, dtype_class, numbers_in
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -69,11 +69,17 @@ class Fit:
         defaults = {name: one.default for name, one in self._named.items() if one.default is not one.empty}
         return named | {name: default for name, default in defaults.items() if name not in named}
 
-    def differing(self, recorded: Mapping[Any, Any], given: Mapping[Any, Any], tensor: Types) -> list[Any]:
-        """The parameters for which the port's call and the recorded one differ, as far as no reading shows.
+    def differing(self, recorded: Mapping[Any, Any], given: Mapping[Any, Any], adapter: Tensors) -> list[Any]:
+        """The parameters where the port's call and the recorded one differ in ways that no reading shows.
 
-        A trial reads the tensors and the numbers that both calls pass in the same place.
+        A trial reads the values of the tensors and the numbers that both calls pass in the same place.
         """
+
+        def dtypes(value: Any) -> list[str]:
+            stored = [one.dtype for one in nested.leaves(value, Stored).values()]
+            real = map(adapter.dtype_of, nested.leaves(value, adapter.tensor_type).values())
+            return sorted(map(dtype_class, (*stored, *real)))
+
         passed = self.renamed(recorded)
         expected, actual, found = self.completed(passed), self.completed(given), []
         for name in {**expected, **actual}:
@@ -81,8 +87,7 @@ class Fit:
             theirs, ours = (numbers_in(one, (int, float, str, np.generic)) for one in pair)
             for path in numbers_in(pair[0]).keys() & numbers_in(pair[1]).keys() if name in passed else ():
                 del theirs[path], ours[path]
-            counts = {len(nested.leaves(one, (Stored, tensor))) for one in pair}  # type: ignore[arg-type]
-            found += [name] * (len(counts) > 1 or theirs != ours)
+            found += [name] * (theirs != ours or dtypes(pair[0]) != dtypes(pair[1]))
         return found
 
     def call(self, arguments: Mapping[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -81,9 +81,10 @@ class Harness:
         self.templates: dict[int, Any] = {}
         # For each, what has to become of the keywords that the model lacks.
         self.leftovers: dict[int, Leftover] = {}
-        # Those of them that the model gets wrong, and those in which it changes an argument in place.
+        # Those of them that the model gets wrong.
         self.faulty: set[int] = set()
-        self.overwriting: set[int] = set()
+        # Those whose recorded results cannot stand in for the model's, each with a sentence on why.
+        self.unservable: dict[int, str] = {}
         # By the id of a member's tensor: a checksum of its values, and the values if it has no loan.
         self._checksums: dict[int, Hashable] = {}
         self._unlent: dict[int, Array] = {}

@@ -29,7 +29,7 @@ class Rehearsal:
         self._calls = harness.content.calls
         # A call that is skipped already has arguments that a trial cannot make.
         self._order = [i for i in harness.content.in_order_of_return() if not self._calls[i].skipped]
-        # The calls that set attributes of their module.
+        # The calls that set attributes of their modules.
         self._setters: set[int] = set()
 
     def run(self) -> None:
@@ -39,7 +39,7 @@ class Rehearsal:
         alone = [*map(copy.copy, calls)] if stuck else calls
         while stuck and 0 in self._order:
             changed = {outer for index in self._inline_for(stuck) for outer in self._running(index)}
-            stuck = self._repeat_all([index for index in self._order if index in changed])
+            stuck = self._repeat_all([index for index in self._order if index in changed], by_module=True)
         if calls[0].skipped:
             # Even the model does not hold it all, so the calls that can run alone should.
             calls[:] = alone
@@ -65,16 +65,18 @@ class Rehearsal:
         while self._calls[index].inline and (parent := self._calls[index].parent) is not None:
             yield (index := parent)
 
-    def _repeat_all(self, indexes: list[int]) -> list[int]:
-        """Returns those that are stuck."""
+    def _repeat_all(self, indexes: list[int], by_module: bool = False) -> list[int]:
+        """Returns the stuck calls. With `by_module`, so are all later calls of a stuck call's module."""
+        reasons: dict[str, str | None] = {}
         for index in progress.shown(indexes, "gs.record, calls"):
             call = self._calls[index]
             call.weight_grads, call.updates, call.result_grads = {}, {}, {}
             try:
-                call.skipped = self._repeat(index)
+                call.skipped = reasons.get(call.name) or self._repeat(index)
             except Exception as error:
                 said = str(error).partition("\n")[0]
                 call.skipped = f"it fails when it is run alone ({type(error).__name__}: {said})"
+            reasons[call.name] = call.skipped if by_module else None
         return [index for index in indexes if self._calls[index].skipped]
 
     def _repeat(self, index: int) -> str | None:
@@ -87,7 +89,7 @@ class Rehearsal:
 
         state = self._adapter.random_state()
         trial = run()
-        if trial.sets_attributes:
+        if trial.leaves_state:
             self._setters.add(index)
         if trial.template is not None:
             harness.templates[index] = trial.template

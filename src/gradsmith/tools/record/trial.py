@@ -5,7 +5,7 @@ forward gives both kinds of result, and backward, from the recorded gradients of
 both kinds of argument and of the weights.
 
 A recorded result is *served* in place of a child only if the child's own trial has tested the same thing. If
-the port calls the child otherwise, has changed it, or lets it overwrite an argument, the child runs.
+the port calls the child otherwise or has changed it, or the child does more than give that result, it runs.
 """
 
 from collections import deque
@@ -61,8 +61,8 @@ class Trial:
         self.misfits: list[str] = []
         # The paths of results that the model lacks, and that nothing in the reference takes a gradient from.
         self.unreturned: list[str] = []
-        # Whether the call changes its arguments in place, and attributes of its module.
-        self.changes_arguments = self.sets_attributes = False
+        # Whether the call changes an argument in place, and whether it leaves state for a later call.
+        self.overwrites = self.leaves_state = False
         # The calls inside this one that no recorded result has stood in for, in order.
         self.inlined = dict.fromkeys(range(index + 1, harness.ends[index]))
         # Those of them that have run although they could have been served, each with a sentence on why.
@@ -81,7 +81,8 @@ class Trial:
         self._roots: Roots = []
         self._taps: list[tuple[str, Stored]] = []
         self._gradients: dict[int, Array] = {}
-        self._has_begun = False
+        # The ids of the modules that have really run.
+        self._ran: set[int] = set()
         self._undo = Undo()
         self.weights = TrialWeights(harness, self._undo)
 
@@ -114,7 +115,7 @@ class Trial:
                     )
             finally:
                 weights.take_updates()
-            self.sets_attributes = weights.changed_attribute(self._module) is not None
+            self.leaves_state = weights.has_new_state()
         self._read_taps()
         if compare_weights and conditions.only is None:
             self.readings += weights.read_gradients(learned, self.parts)
@@ -160,7 +161,7 @@ class Trial:
         args, kwargs = self.fit.call(arguments)
         result = self._module(*args, **kwargs)
         if call.parent is not None and not self.conditions.nudge and not self._harness.is_reference:
-            self.changes_arguments = self._harness.has_changed(call.arguments, arguments)
+            self.overwrites = self._harness.has_changed(call.arguments, arguments)
         recorded, tensors = nested.leaves(call.result, Stored), nested.leaves(result, kind)
         if call.parent is not None and 0 < len(tensors) < len(recorded):
             self.unreturned = [
@@ -185,9 +186,9 @@ class Trial:
             inner = self._repeated(module, arguments)
         else:
             # The first call is the one on trial.
-            inner = self._serve(module, arguments) if self._has_begun else None
-        self._has_begun = True
+            inner = self._serve(module, arguments) if self._ran else None
         if inner is None:
+            self._ran.add(id(module))
             self.weights.protect(module)
             return real(*args, **kwargs)
         call = self._content.calls[inner]
@@ -233,12 +234,11 @@ class Trial:
         # The fault of a child that runs would be blamed on its parent too.
         if harness.is_reference or inner in harness.faulty:
             return None
-        if names := fit.differing(call.arguments, arguments, self._adapter.tensor_type):
+        if names := fit.differing(call.arguments, arguments, self._adapter):
             listed = ", ".join(f"`{name}`" for name in names)
             return f"It does not give `{call.name}` the reference's {listed}."
-        # What the reference has overwritten was a copy, so its recording does not show that.
-        if inner in harness.overwriting and not call.overwrites and self._content.version > 1:
-            return f"In the port, `{call.name}` changes its argument in place."
+        if inner in harness.unservable:
+            return harness.unservable[inner]
         if name := next(filter(None, map(self.weights.changed_attribute, harness.within(module))), None):
             return f"It changes `{name}` within `{call.name}`."
         return None
@@ -256,12 +256,12 @@ class Trial:
                 self.readings.append(Reading("forward", what.replace("{}", path), *pair, dtypes))
 
     def _repeated(self, module: Any, arguments: dict[Any, Any]) -> int | None:
-        """The call that a checkpoint is running again."""
+        """The served call that a checkpoint is running again, if it is one."""
         tensors = nested.leaves(arguments, self._adapter.tensor_type)
         arrays: list[Any] = [self._adapter.to_numpy(tensor) for tensor in tensors.values()]
         served = [(inner, seen) for other, inner, seen in self._served if other is module]
         equal = [inner for inner, seen in served if all(map(np.array_equal, seen, arrays))]
-        return next(iter(equal), served[0][0] if served else None)
+        return next(iter(equal), served[0][0] if served and id(module) not in self._ran else None)
 
     def _nudged(self, values: Array, dtype: str) -> Array:
         nudge = self.conditions.nudge

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradsmith.adapters.models import Types
+from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.language.value import as_float
 from gradsmith.tools.model import nested
 
@@ -95,6 +96,11 @@ def plain_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
     found = {name: plain(value) for name, value in attributes.items() if not name.startswith("_")}
     return {name: value for name, value in found.items() if value is not None and name != "training"}
+
+
+def dtype_class(dtype: str) -> str:
+    """The same word for dtypes that code treats alike. A bool mask and a float mask mean other things."""
+    return "float" if dtype in FLOAT_DTYPES else "index" if dtype in ("int32", "int64") else dtype
 
 
 def numbers_in(value: Any, kinds: Types = (int, float)) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class TrialWeights:
         # By weight: its gradient, and its new values if the call has changed them.
         self.gradients: dict[str, Array] = {}
         self.updates: dict[str, Array] = {}
+        self._has_unlent_update = False
         # By the id of each protected module: the module, its attributes, and its members' tensors by name.
         self._before: dict[int, tuple[Any, dict[str, Any], dict[str, Any]]] = {}
 
@@ -48,13 +49,20 @@ class TrialWeights:
                 self._before[id(one)] = one, dict(vars(one)), tensors
 
     def changed_attribute(self, module: Any) -> str | None:
-        """The name of a public attribute that has another value than when the module was protected."""
+        """The name of a public attribute, or a tensor, that has changed since the module was protected."""
         _, before, _ = self._before.get(id(module), (module, vars(module), {}))
         for name, new in vars(module).items():
             old = before.get(name)
-            if new is not old and name[:1] != "_" and not (type(old) is type(new) in PLAIN and old == new):
+            is_same = new is old or (type(old) is type(new) in PLAIN and old == new)
+            if not is_same and (name[:1] != "_" or isinstance(new, self._adapter.tensor_type)):
                 return str(name)
         return None
+
+    def has_new_state(self) -> bool:
+        """Whether the call has changed an attribute, or a buffer that the reference does not have."""
+        return self._has_unlent_update or any(
+            self.changed_attribute(one) for one, *_ in self._before.values()
+        )
 
     def take_gradients(self, loans: Sequence[Loan], gradients: Sequence[Array | None]) -> None:
         for loan, gradient in zip(loans, gradients, strict=True):
@@ -74,6 +82,7 @@ class TrialWeights:
                     self._undo.callback(self._harness.restore, old)
                     if loan := self._harness.loans.get(id(old)):
                         self.updates[loan.weight.names[0]] = values
+                    self._has_unlent_update |= loan is None
 
     def read_gradients(self, loans: Sequence[Loan], parts: Sequence[RecordedCall]) -> Iterator[Reading]:
         """`parts` are the recorded calls whose work the trial has done."""
