@@ -193,7 +193,12 @@ def _evaluate(work: Pass, values: Sequence[Any]) -> Sequence[Tensor]:
     def joined(steps: list[Tensor]) -> Tensor:
         return ops.concat(steps, scan.axis) if steps else ops.zeros(shape, compute)
 
-    results = Stepper(scan, evaluate).run(tensors, shape[scan.axis], joined)
+    def split(sequence: Tensor) -> list[Tensor]:
+        # A slice is a view, which each operator would take milliseconds to copy.
+        wide, times = ops.cast(sequence, compute), range(shape[scan.axis])
+        return [ops.gather(wide, Tensor([time]), sequence.ndim + scan.axis) for time in times]
+
+    results = Stepper(scan, evaluate).run(tensors, shape[scan.axis], joined, split if all(shape) else None)
     return [
         operators.rounded(result.contiguous(), DTYPES[spec.dtype])
         for result, spec in zip(results, work.outputs, strict=True)

@@ -98,8 +98,9 @@ class Source:
         """The call, statements that make a float tensor of each operand and draw, and the names of those."""
         if definition.step is not definition:
             raise GradsmithError(
-                f"The scan `{definition.name}` cannot be part of a compiled MindSpore graph.\n"
-                f"Call it in PyNative mode, outside `ms.jit`, or call `{definition.name}.step` in a loop."
+                f"The scan `{definition.name}` cannot be part of a compiled MindSpore graph, which is "
+                f"what `ms.jit`, `ms.vmap`, `ms.jvp`, the Jacobians and `ms.export` make.\n"
+                f"Call it in PyNative mode outside those, or call `{definition.name}.step` in a loop."
             )
         call = entry_of("mindspore").check(*definition.bind(args, kwargs))
         program, values = call.program, call.values

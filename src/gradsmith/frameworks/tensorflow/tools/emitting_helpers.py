@@ -90,7 +90,22 @@ def run(
         shape = broadcast(shapes)
         return [spread(rounded(y, operands.result), shape) for y in evaluate(forward, values)], gradients
 
-    return function(*(values[position] for position in moving))
+    results = function(*(values[position] for position in moving))
+    if not tf.executing_eagerly():
+        results[0].op.pfor_converter = _vectorised
+    return results
+
+
+def _vectorised(node: Any) -> list[Any]:
+    """A custom gradient's node under `tf.vectorized_map`, which would drop the gradient and give zeros."""
+
+    def refuse(*dys: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "No gradient passes through `tf.vectorized_map` of this op. Use `tf.map_fn`."
+        )
+
+    copies = tf.custom_gradient(lambda *tensors: (tensors, refuse))(*(one.t for one in node.inputs))
+    return [one._replace(t=copy) for one, copy in zip(node.inputs, copies, strict=True)]
 
 
 def _first_order(gradient: Tensor, sources: Sequence[Tensor]) -> Tensor:
