@@ -130,6 +130,17 @@ def test_a_rule_that_is_not_linear_has_no_forward_mode():
         scaled_bound(w, v)
 
 
+def test_an_accumulator_outside_a_function_follows_a_linear_rule_and_warns_of_another():
+    def tangent(op):
+        with tf.autodiff.ForwardAccumulator(x, -x) as accumulator:
+            return accumulator.jvp(tf.function(op)(x)).numpy()
+
+    x = tf.constant([0.5, 2.0])
+    assert_equal(tangent(lambda x: gs.ops.sign_ste(x)), [-0.5, 0])
+    with pytest.warns(UserWarning, match="holds `lower_bound`, whose rule is not linear"):
+        tangent(lambda x: gs.ops.lower_bound(x, 1.0))
+
+
 def test_a_tape_keeps_nothing_alive_after_it():
     gc.disable()
     try:

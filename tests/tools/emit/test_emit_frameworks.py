@@ -231,11 +231,10 @@ class TestTensorFlow:
                 function(tf.ones(2))
 
     def test_vectorized_map_gives_the_value_and_refuses_the_gradient(self):
-        sign, x = emitted(gs.ops.sign_ste, "tensorflow").sign_ste, tf.constant([0.5, -2.0])
-        assert_equal(tf.vectorized_map(sign, x).numpy(), [1, -1])
-        with tf.GradientTape() as tape, pytest.raises(NotImplementedError, match="Use `tf.map_fn`"):
-            tape.watch(x)
-            tape.gradient(tf.vectorized_map(sign, x), x)
+        sign, x = emitted(gs.ops.sign_ste, "tensorflow").sign_ste, tf.Variable([0.5, -2.0])
+        assert_equal(tf.vectorized_map(sign, x + 0).numpy(), [1, -1])
+        with tf.GradientTape() as tape, pytest.raises(NotImplementedError, match=r"Use `tf\.map_fn`"):
+            tape.gradient(tf.vectorized_map(sign, x + 0), x)
 
     def test_a_gathered_gradient_is_summed_before_the_rule(self):
         x = tf.Variable([0.0, 0.0])

@@ -1,5 +1,7 @@
 """TensorFlow's gradient hook: it runs any graph under `tf.custom_gradient`."""
 
+import sys
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,8 +10,9 @@ import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops.parallel_for import pfor
 
-from gradsmith.compiler.differentiate import Usage, differentiate, tangents
+from gradsmith.compiler.differentiate import Usage, differentiate, nonlinear_rule, tangents
 from gradsmith.compiler.graph import Graph, Scan
+from gradsmith.errors import warn
 from gradsmith.frameworks.tensorflow import portable, scans, shapes
 from gradsmith.frameworks.tensorflow.portable import Tensor
 from gradsmith.frameworks.tensorflow.shapes import Shape
@@ -19,7 +22,7 @@ from gradsmith.runtime.portable import Portable
 
 
 def usage(wanted: Sequence[int]) -> Usage:
-    """With nothing said of shapes, one backward is right for whatever sizes a graph meets."""
+    """A usage that says nothing of shapes, so that one backward is right for whatever sizes a graph meets."""
     return Usage(frozenset(wanted))
 
 
@@ -93,7 +96,7 @@ PORTABLE = Portable(run, _sum_to, portable.rounded)
 
 
 def dense(dy: Tensor) -> Tensor:
-    """The gradient of a gather names a row once for each use. A rule has to see their sum."""
+    """`dy` as a dense tensor. A gather's gradient names a row once for each use, and a rule needs the sum."""
     if not isinstance(dy, tf.IndexedSlices):
         return dy
     return tf.math.unsorted_segment_sum(dy.values, dy.indices, dy.dense_shape[0])
@@ -107,10 +110,29 @@ def _check_forward_mode(graph: Graph, wanted: list[int], values: Sequence[Tensor
     return any(accumulators)
 
 
+def is_called_by(name: str) -> bool:
+    """Whether a function of this name is on the stack. TensorFlow has no flag for some of its modes."""
+    return any(frame.f_code.co_name == name for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _warn_of_forward_mode(task: Task) -> None:
+    """Warns if an accumulator outside a `tf.function` is transposing a rule that is not linear in `dy`.
+
+    The function was traced before the accumulator saw it, so it is not known which inputs have a tangent.
+    """
+    culprit = nonlinear_rule(task.program.graph, frozenset(range(task.program.arity)))
+    if culprit is not None and is_called_by("_wrap_forward_function_with_jvps"):
+        warn(
+            f"A `ForwardAccumulator` passes through a `tf.function` that holds `{culprit}`, whose rule is "
+            f"not linear in `dy`. A tangent through that op is wrong.\n"
+            f"Use reverse mode, or open the accumulator inside the function, where that is checked."
+        )
+
+
 def _gradient_function(
     task: Task, wanted: list[int], values: Sequence[Tensor], outlines: Sequence[Shape]
 ) -> Any:
-    """It holds on to only those values that backward reads."""
+    """The function from each `dy` to the gradients at `wanted`. It keeps only the values that it reads."""
     backward = differentiate(task.graph, usage(wanted))
     saved = {
         node: value for node, value in zip(task.graph.inputs, values, strict=True) if backward.reads(node)
@@ -118,6 +140,8 @@ def _gradient_function(
     dtypes = [task.compute if isinstance(value, float) else value.dtype.name for value in values]
 
     def gradient(*dys: Tensor) -> list[Tensor]:
+        if not tf.executing_eagerly():
+            _warn_of_forward_mode(task)
         given = [dense(dy) for dy in dys]
         own = differentiate(task.graph, usage(wanted)._replace(unused=operands.unused(given)))
         found = PORTABLE.gradients(

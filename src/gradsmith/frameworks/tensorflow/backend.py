@@ -1,7 +1,5 @@
 """The back end for TensorFlow's tensors and variables."""
 
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,11 +76,7 @@ class _TensorFlow(Entry):
         return autograd.usage(call.tensor_inputs)
 
     def noise(self, call: Call) -> list[Tensor]:
-        # TensorFlow has no flag for this, so it is told by the stack.
-        if any(
-            frame.f_code.co_name == "inner_recompute_grad"
-            for frame, _ in traceback.walk_stack(sys._getframe())
-        ):
+        if autograd.is_called_by("inner_recompute_grad"):
             warn(
                 f"`tf.recompute_grad` runs the random op `{call.program.name}` again on new noise, so "
                 f"the gradient does not belong to the value.\nDraw the noise outside, and pass it in."

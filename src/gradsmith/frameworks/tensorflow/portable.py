@@ -146,7 +146,7 @@ def _check_is_long(size: Tensor, length: Any) -> None:
     Its gradient would count `length` times. XLA skips assertions, but not a reshape that it cannot do.
     """
     message = "A reduction took an axis of unknown size for a long one. Declare its size as 1."
-    with tf.control_dependencies([tf.debugging.assert_equal(size, length, message)]):
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=tf.equal(size, length), data=[message])]):
         same = tf.reshape(tf.range(size), [length], "declare_the_size_of_a_reduced_axis_that_is_1")
     # As an assertion's data, it stays in a graph that does not use the reduction's value.
     tf.raw_ops.Assert(condition=True, data=[same])
