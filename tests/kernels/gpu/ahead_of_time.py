@@ -33,6 +33,12 @@ FORMS = {
     "whole tensor": (examples.quantised(None), [(20_000,), (1,)], {}),
     "columns": (examples.normalised(0), [(40, 32), (32,)], {}),
     "channels": (examples.quantised((0, 2)), [(2, 3, 64), (3, 1)], {}),
+    # The rest of the catalogue. Each input after the first has a value for each column.
+    **{
+        name: (op, [(4, 256), *[(256,)] * (len(op._definition.signature.inputs) - 1)], {})
+        for name in gs.ops.__all__
+        if (op := getattr(gs.ops, name)) and not any(name == record.split()[0] for record in CATALOGUE)
+    },
 }
 
 
