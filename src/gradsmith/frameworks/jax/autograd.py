@@ -25,11 +25,12 @@ from gradsmith.runtime.portable import Portable
 
 
 def usage(wanted: Sequence[int]) -> Usage:
-    """With nothing said of shapes, one backward serves every batch and shard that a transform makes."""
+    """A usage that says nothing of shapes, so that one backward serves every batch and shard."""
     return Usage(frozenset(wanted))
 
 
 def run(task: Task, values: Sequence[Any]) -> list[Array]:
+    """The task's outputs, with our derivatives."""
     return _differentiable(task.graph, task)(*values)
 
 
@@ -65,7 +66,10 @@ def _differentiable(graph: Graph, task: Task) -> Callable[..., list[Array]]:
 
 @dataclass(frozen=True)
 class _Linear:
-    """The tangent primitive's operands: the inputs at `kept`, then a tangent for each input at `moving`."""
+    """The parameter of the tangent primitive: its task, and what its operands are.
+
+    They are the task's inputs at the positions `kept`, then a tangent for each input at `moving`.
+    """
 
     task: Task
     moving: tuple[int, ...]
@@ -73,7 +77,8 @@ class _Linear:
 
     @staticmethod
     def of(task: Task, moving: tuple[int, ...]) -> "_Linear":
-        # JAX saves what is kept. Of an input that backward does not read, the tangent tells the type.
+        # JAX saves every operand. So an input that backward does not read is left out if it has a tangent,
+        # from which its shape and dtype can be told.
         backward = differentiate(task.graph, usage(moving))
         kept = (i for i, node in enumerate(task.graph.inputs) if i not in moving or backward.reads(node))
         return _Linear(task, moving, tuple(kept))
@@ -134,7 +139,7 @@ def _differentiated(operands: Sequence[Array], directions: Sequence[Any], *, lin
 
 
 def _batched(operands: Sequence[Array], axes: Sequence[int | None], *, linear: _Linear) -> Any:
-    """To a graph a batch is just one more axis, in front of all that broadcast."""
+    """The primitive's rule for `vmap`. The batch becomes one more axis, in front of all that broadcast."""
     rank = max(jnp.ndim(operand) - (axis is not None) for operand, axis in zip(operands, axes, strict=True))
     aligned = [
         operand

@@ -21,6 +21,8 @@ KEY = "key"
 
 
 class _Jax(Entry):
+    """The back end. A call's `extra` is its random key, or None."""
+
     name = "jax"
     portable = autograd.PORTABLE
 
@@ -67,7 +69,7 @@ class _Jax(Entry):
         return autograd.usage(call.tensor_inputs)
 
     def graph_inputs(self, call: Call) -> list[Any]:
-        """Numbers are arrays too, so that a new value compiles nothing."""
+        """The inputs, with numbers as arrays, so that a new value compiles nothing."""
         compute = call.dtypes.compute
         return [portable.number(v, compute) if type(v) is float else v for v in super().graph_inputs(call)]
 
@@ -115,6 +117,8 @@ def _keys(call: Call) -> Array:
 
 
 def _refusing_gradient(program: Program, position: int, option: Array) -> Array:
+    """The option's value, which raises if it is differentiated."""
+
     def refuse(values: Any, directions: Any) -> Any:
         raise operands.option_needs_gradient(program, position)
 

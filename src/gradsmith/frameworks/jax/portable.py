@@ -80,7 +80,7 @@ def reduced(kind: str, value: Array, axes: tuple[int, ...], group: int | None, f
 
 
 def unsplit(value: Array, axis: int) -> Array:
-    """With all of this axis on each device. Explicit sharding cannot pad, group or scan one that is split."""
+    """`value` with all of this axis on each device. Explicit sharding cannot pad or scan a split axis."""
     sharding = jax.typeof(value).sharding
     parts = [*sharding.spec]
     if parts[axis] is None:
@@ -128,6 +128,7 @@ def rounded(value: Array, dtype: str) -> Array:
 
 
 def _widened(value: Array, compute: str) -> Array:
+    """An operand in the compute dtype."""
     wide = jnp.asarray(value, compute)
     # It may be a constant of the caller's `jit`.
     wide = wide if wide.ndim else _hidden(wide)
@@ -138,7 +139,7 @@ def _widened(value: Array, compute: str) -> Array:
 
 
 def _hidden(constant: Any) -> Any:
-    """XLA would regroup constants, and drop `+ 0`, which changes -0.0."""
+    """The constant, hidden from XLA. XLA would regroup constants, and drop `+ 0`, which changes -0.0."""
     return lax.optimization_barrier(constant)  # type: ignore[no-untyped-call]
 
 
@@ -147,7 +148,10 @@ def _divisor(divisor: Array, dividend: Array) -> Array:
 
 
 def deciding_dtypes(values: Sequence[Any], arity: int) -> list[str | None]:
-    """A Python float that a transform has made an array is still a number, unless it is the only float."""
+    """Each operand's dtype, or None for a number.
+
+    A Python float that a transform has made an array is still a number, unless no other input is a float.
+    """
     names = [None if isinstance(value, float) else value.dtype.name for value in values]
     floats = [position for position in range(arity) if names[position] in FLOAT_DTYPES]
     weak = [position for position in floats if values[position].weak_type and not values[position].ndim]

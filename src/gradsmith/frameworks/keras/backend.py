@@ -41,7 +41,7 @@ def _on_backend(definition: Definition, method: str, args: Arguments, kwargs: Ke
 
 
 def _symbolic(definition: Definition, args: Arguments, kwargs: Keywords) -> Any:
-    """A functional model is made of layers, so this call becomes one."""
+    """The result of a call on symbolic tensors. A functional model is made of layers, so it becomes one."""
     signature = definition.signature
     inputs = dict(zip(signature.inputs, signature.bind(args, kwargs).inputs, strict=True))
     for name, value in inputs.items():

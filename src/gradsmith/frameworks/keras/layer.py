@@ -110,7 +110,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
 
     @property
     def input_dtype(self) -> str:
-        """Keras casts every argument to this. A scan's state must stay wide, so `call` narrows the data."""
+        """The dtype that Keras casts arguments to. A scan's states stay wide, so `call` narrows its data."""
         own: str = super().input_dtype
         return "float32" if self._is_scan and own in ("float16", "bfloat16") else own
 
@@ -243,7 +243,7 @@ def as_operand(value: Any) -> Any:
 
 
 def _is_in_graph(tensor: Any) -> bool:
-    """Keras also traces a layer to learn its shapes, and throws that graph away."""
+    """Whether the tensor is in a graph that lasts. Keras throws away the one that it traces for shapes."""
     backend = keras.backend.backend()
     return backend in _TRACING_BACKENDS and not in_symbolic_scope() and entry_of(backend).is_traced(tensor)
 
@@ -264,7 +264,7 @@ def _widest(shapes: Sequence[Sequence[Any]]) -> list[Any] | None:
 
 
 def _takes_op(kind: type) -> bool:
-    """False for a subclass whose constructor chooses the op itself."""
+    """Whether the class's constructor takes an op. That of a subclass may choose the op itself."""
     _, *parameters = read_signature(kind.__init__).parameters.values()  # type: ignore[misc]
     return any(first.name == "op" or first.kind is first.VAR_POSITIONAL for first in parameters[:1])
 

@@ -30,7 +30,10 @@ def op_from(config: Mapping[str, Any]) -> Op[...]:
 
 
 def _imported(module: str, path: str) -> object:
-    """A file is untrusted, so this imports nothing, and reads dictionaries where `getattr` could run code."""
+    """The object at a dotted path in a module that is already imported, or None.
+
+    A file is untrusted, so this imports nothing, and reads dictionaries where `getattr` could run code.
+    """
     found: object = sys.modules.get(module)
     for part in path.split("."):
         try:
@@ -41,7 +44,7 @@ def _imported(module: str, path: str) -> object:
 
 
 def state_config(state: Description) -> dict[str, Any]:
-    """The value is the first one. A weights file holds the latest."""
+    """A `Param` or `Buffer` as JSON. It has the starting value, and the weights file has the latest."""
     values = state._value
     is_uniform = values.size > 0 and bool((values == values.flat[0]).all())
     return {
@@ -76,7 +79,7 @@ def _state_from(config: Mapping[str, Any]) -> Description:
 
 
 class _SavedOp:
-    """Keras makes an object by the `from_config` of what it finds under the saved name."""
+    """The stand-in for `Op` when Keras loads a file. Keras calls its `from_config` to get the op."""
 
     from_config = staticmethod(op_from)
 

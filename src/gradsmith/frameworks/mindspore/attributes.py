@@ -1,4 +1,4 @@
-"""Passes a layer's attributes to its op, and keeps the graphs that were compiled from them up to date."""
+"""The link between a layer's attributes and its op, in PyNative mode and in compiled graphs."""
 
 import numbers
 import weakref
@@ -21,6 +21,8 @@ from gradsmith.runtime.operands import DYNAMIC, Shape, broadcast
 
 
 class Attributes:
+    """One layer's attributes. It passes them to the op, and keeps compiled graphs up to date with them."""
+
     def __init__(self, layer: nn.Cell):
         definition_of(layer.op, "A layer")
         # Weakly, so that a layer and its tensors go as soon as they are dropped.
@@ -85,14 +87,14 @@ class Attributes:
         return False
 
     def _forget_exports(self) -> None:
-        """Or the next export would write the graph of the last."""
+        """Drops the graphs of earlier exports, or the next export would write one of them again."""
         for net in self._exported_in:
             net.compile_cache.difference_update(
                 [key for key in net.compile_cache if key.startswith("export")]
             )
 
     def _fill(self, name: str, parameter: Parameter, value: Any) -> None:
-        """In place: after `set_data`, a compiled graph in MindSpore 2.10 goes on reading the old memory."""
+        """Writes to a Parameter in place. After `set_data`, MindSpore 2.10's graphs read the old memory."""
         if not isinstance(value, Tensor):
             value = Tensor(np.full(parameter.shape, value))
         if value.shape != parameter.shape:

@@ -42,7 +42,7 @@ class BoundPass:
     def route(
         self, wanted: frozenset[int], *, has_forward: bool = True, unused: frozenset[int] = frozenset()
     ) -> "BoundRoute":
-        """For gradients at `wanted`. Bits take a forward kernel to pack them."""
+        """The route for gradients at `wanted`. It saves bits only if a forward kernel runs to pack them."""
         key = wanted, self.task.place and has_forward, unused
         if key not in self._routes:
             dtypes = [spec.dtype for spec in self.work.inputs]
@@ -82,7 +82,7 @@ class BoundRoute:
 
 @contextmanager
 def _own_precision() -> Iterator[None]:
-    """Inside a Cell's `to_float`, MindSpore would cast the inputs of every operator that we call."""
+    """Suspends a Cell's `to_float`, which would cast the inputs of every operator that we call."""
     _pynative_executor.set_mixed_precision_type(MixedPrecisionType.NOTSET, True)
     try:
         yield
@@ -100,7 +100,7 @@ def apply(bound: BoundPass, values: Sequence[Any], arity: int) -> Sequence[Tenso
 
 
 def vjp(call: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Each `dy` is in the compute dtype, and stays in it."""
+    """The gradients for `op.vjp`. Each `dy` is in the compute dtype, and is not rounded to the result's."""
     route = _bound(call.task.derived(call.program.graph, call.dtypes.compute), values).route(
         frozenset(call.tensor_inputs), has_forward=False, unused=operands.unused(dys)
     )
@@ -145,7 +145,8 @@ def is_recomputed() -> bool:
 
 
 class Gradsmith(ms._Function):  # type: ignore[misc]
-    # A Cell with `bprop` would keep every input and the result until backward.
+    """The autograd Function of every op. A Cell with `bprop` would keep every input and result."""
+
     @staticmethod
     def forward(ctx: Any, bound: BoundPass, arity: int, *values: Any) -> Any:
         needs = ctx.needs_input_grad[2 : 2 + arity]
@@ -156,7 +157,7 @@ class Gradsmith(ms._Function):  # type: ignore[misc]
         saved.update(zip(plan.bits, results[count:], strict=True))
         tensors = {node: value for node, value in saved.items() if type(value) is not float}
         ctx.state = route, list(tensors), {node: saved[node] for node in saved if node not in tensors}
-        # Any gradient will do for an option, to wake its `Refusal`.
+        # An option gets zeros, so that its `Refusal` runs and raises.
         ctx.options = {i: values[i] for i in range(arity, len(values)) if ctx.needs_input_grad[2 + i]}
         ctx.save_for_backward(*tensors.values())
         return results[0] if count == 1 else tuple(results[:count])

@@ -27,7 +27,7 @@ _DYNAMIC_RANK = (-2,)
 
 
 class _MindSpore(Entry):
-    """A call's `place` is whether it runs on kernels, and its `extra` is its `autograd.BoundPass`."""
+    """The back end. A call's `place` is whether it runs on kernels, and its `extra` is its `BoundPass`."""
 
     name = "mindspore"
     portable = autograd.PORTABLE
@@ -122,7 +122,7 @@ class _MindSpore(Entry):
         return None if name == NUMBER else name
 
     def upstream(self, call: Call, dy: Any) -> Any:
-        """A symbol is only checked."""
+        """`dy` in the result's shape. While a graph is compiled, it is only checked."""
         if operands.broadcast([self.shape_of(dy), call.shape]) != call.shape:
             raise ValueError
         if any(isinstance(value, Symbol) for value in (*call.values, dy)):

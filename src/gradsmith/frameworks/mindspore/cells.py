@@ -1,4 +1,4 @@
-"""Writes a graph as the source of a MindSpore function, and of the Cell that gives it its gradient.
+"""A graph as the source of a MindSpore function, and of the Cell that gives it its gradient.
 
 The source suits every mode, dtype, device and size. It needs only the names in `GLOBALS`, which come from
 MindSpore and from `operators`.

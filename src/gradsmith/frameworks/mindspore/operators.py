@@ -37,12 +37,12 @@ def _constant(text: str, dtype: Any) -> Tensor:
 
 @ms.constexpr  # type: ignore[untyped-decorator]
 def number(text: str, dtype: Any) -> Tensor:
-    """From text, because graph mode rounds a Python float to float32."""
+    """A constant. It is given as text, because graph mode rounds a Python float to float32."""
     return _constant(text, dtype)
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """A division by zero ignores the sign of the zero, and turns NaN into an infinity."""
+    """The quotient. MindSpore's division by zero ignores the zero's sign, and turns NaN into an infinity."""
     return ops.select(b == number("0", b.dtype), a * ops.reciprocal(b), a / b)
 
 
@@ -141,7 +141,7 @@ def _over_axes(kind: str, x: Tensor, axes: Sizes, group: Any) -> Tensor:
 
 
 def _over_groups(kind: str, x: Tensor, axes: Sizes, group: int) -> Tensor:
-    """The padding is never empty, and its runs are cut off again."""
+    """Each group's reduction. The axis is always padded, to spare a branch, and is cut back afterwards."""
     neutral, padding, runs, flat, starts = _grouping(kind, x.shape, axes[0], group)
     padded = ops.concat((x, ops.broadcast_to(number(neutral, x.dtype), padding)), axes[0])
     repeated = ops.broadcast_to(_combiner(kind)(ops.reshape(padded, runs), axes), runs)

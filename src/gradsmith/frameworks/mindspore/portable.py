@@ -1,4 +1,4 @@
-"""The portable path: loads the source that `cells` writes."""
+"""The portable path: the source that `cells` writes, loaded as functions."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _SCOPE = {name: _MODULES.get(name) or getattr(operators, name) for name in cells
 
 
 def load(text: str, scope: Mapping[str, Any]) -> ModuleType:
-    """From a real file if possible: without one, MindSpore 2.10 logs an error for each line it compiles."""
+    """The source as a module. Without a file, MindSpore 2.10 logs an error for each compiled line."""
     scope = {**_SCOPE, **({} if operators.on_cpu() else operators.UNMENDED), **scope}
     module = ModuleType(scratch.unique_name())
     try:
@@ -35,7 +35,7 @@ def load(text: str, scope: Mapping[str, Any]) -> ModuleType:
 
 @per_graph
 def function(graph: Graph, usage: Usage) -> Callable[..., tuple[Tensor, ...]]:
-    """It takes the dtypes of the arithmetic and of the results, then the graph's inputs."""
+    """The graph as a function of the compute dtype, the results' dtype, and then the graph's inputs."""
     name = source.Names(cells.RESERVED).fresh(graph.name)
     generated: Callable[..., tuple[Tensor, ...]] = getattr(
         load(cells.function_source(name, graph, usage), {}), name

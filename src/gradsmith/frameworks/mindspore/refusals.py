@@ -13,7 +13,7 @@ from gradsmith.errors import GradsmithError
 
 
 class Refusal(ms._Function):  # type: ignore[misc]
-    """For PyNative. Its backward runs only if it is handed a gradient that is not None."""
+    """An identity whose backward raises, for PyNative. It runs only for a gradient that is not None."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, message: str) -> Tensor:
@@ -26,7 +26,7 @@ class Refusal(ms._Function):  # type: ignore[misc]
 
 
 class RefusalCell(nn.Cell):  # type: ignore[misc]
-    """For graphs. The operator that raises has no side effect to the compiler, so it goes if it is unused."""
+    """The same for graphs. The compiler sees no side effect in raising, so it drops an unused backward."""
 
     def __init__(self, message: str):
         super().__init__()

@@ -36,7 +36,7 @@ def name_of(dtype: Any) -> str:
 
 
 def is_learned(value: Any) -> bool:
-    """PyNative marks every argument of a differentiated function as requiring grad, so only these tell."""
+    """Whether it is a learnable Parameter. In PyNative any argument of `ms.grad` also requires grad."""
     if isinstance(value, Symbol):
         return value.is_learned
     return isinstance(value, Parameter) and bool(value.requires_grad)

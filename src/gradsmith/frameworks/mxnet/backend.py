@@ -26,7 +26,10 @@ class _Path(NamedTuple):
 
 
 class _MXNet(Entry):
-    """A call's `extra` is its request. `vjp` is portable, so that its gradients can be differentiated too."""
+    """The back end. A call's `extra` is its `Request`.
+
+    `vjp` always takes the portable path, so that its gradients can be differentiated too.
+    """
 
     name = "mxnet"
     portable = portable.PORTABLE
@@ -151,7 +154,7 @@ def run_in_mode(
 
 
 def _on_device(request: Request) -> Any:
-    """A copy, because a Context that is entered twice stays current for good in MXNet 1.9.1."""
+    """The request's Context, copied: in MXNet 1.9.1, one that is entered twice stays current for good."""
     return mx.Context(request.context)
 
 

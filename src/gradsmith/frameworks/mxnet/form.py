@@ -27,7 +27,7 @@ _CATALOGUE = "gradsmith.ops"
 
 
 class Form(NamedTuple):
-    """All of a call but its tensors and its numbers' values."""
+    """The form of a call: its op and everything else about it, except its tensors and its numbers' values."""
 
     definition: Definition
     fixed: Fixed
@@ -44,12 +44,12 @@ class Form(NamedTuple):
         return self.definition.program(tuple(fixed))
 
     def programs(self) -> list[Program]:
-        """Prediction's, then training's if that is another."""
+        """The program for prediction, and then the one for training if the form follows the mode."""
         return [self.program(training) for training in (False, True)[: 1 + self.follows_mode]]
 
     @property
     def names(self) -> list[str]:
-        """Those of the programs' inputs and float options, in order."""
+        """The names of the op's inputs and float options, in order."""
         signature = self.definition.signature
         options = zip(signature.options, self.fixed, strict=True)
         return [*signature.inputs, *(name for name, value in options if value is None)]
@@ -65,7 +65,7 @@ class Form(NamedTuple):
 
     @property
     def wanted(self) -> list[int]:
-        """Every tensor among the inputs: MXNet says which gradients it wants only as backward runs."""
+        """The positions of all tensor inputs. MXNet says which gradients it wants only as backward runs."""
         return [at for at, name in enumerate(self.definition.signature.inputs) if name in self.tensors]
 
     def by_operand(self, of_tensors: Sequence[Any], otherwise: Any) -> list[Any]:

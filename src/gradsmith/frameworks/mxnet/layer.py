@@ -102,7 +102,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
             holder._clear_cached_op()
 
     def _adopt(self, name: str, parameter: Parameter) -> None:
-        """Gluon neither replaces a parameter nor collects one that was made elsewhere."""
+        """Registers a parameter. Gluon neither replaces one nor collects one that was made elsewhere."""
         old = self._reg_params.pop(name, None)
         if old is not None:
             self.params._params.pop(old.name, None)
@@ -129,7 +129,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
         return [name for name in self.op._definition.signature.options if name != layers.MODE]
 
     def _tensor(self, name: str, tensor: Any) -> Any:
-        """An export does not record which parameters are fixed, so the graph has to keep a buffer so."""
+        """A parameter as an operand. A buffer's gradient is stopped, or an export would learn it."""
         if isinstance(tensor, mx.sym.Symbol) and not self._reg_params[name]._differentiable:
             return mx.sym.stop_gradient(tensors.classic(tensor))
         return tensor

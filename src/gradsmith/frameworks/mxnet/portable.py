@@ -199,7 +199,7 @@ def _reshaped(value: Any, shape: Shape) -> Any:
 
 
 def _lined_up(vector: Any, axis: Axis, ones: Any) -> Any:
-    """A Symbol's rank is not known, so the vector takes the shape of the data with its other axes reduced."""
+    """The vector along an axis of the data, in whose shape `ones` is. It works without the data's rank."""
     if axis == CHANNELS:
         return mx.sym.LeakyReLU(mx.sym.negative(ones), mx.sym.negative(vector), act_type="prelu")
     channels = mx.sym.stop_gradient(mx.sym.sum(ones, axis=axis, exclude=True, keepdims=True))
@@ -207,7 +207,7 @@ def _lined_up(vector: Any, axis: Axis, ones: Any) -> Any:
 
 
 def _sum_to(tensor: Any, shapes: Sequence[Shape]) -> Any:
-    """A Symbol's gradient has its shape already, since `vjp` takes only one of them."""
+    """The tensor, summed to the shapes' broadcast. `vjp` takes only one Symbol, which needs no sum."""
     if isinstance(tensor, mx.sym.Symbol):
         return tensor
     shape = operands.broadcast(shapes)

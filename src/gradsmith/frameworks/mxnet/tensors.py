@@ -47,7 +47,7 @@ class Request(NamedTuple):
 
 
 def dtype_name(tensor: Any) -> str:
-    """A Symbol whose dtype cannot be known yet is taken for MXNet's default."""
+    """The name of the tensor's dtype. A Symbol whose dtype cannot be known yet counts as float32."""
     if isinstance(tensor, Symbol):
         return hybrid.dtype_of(tensor) or "float32"
     dtype = np.dtype(tensor.dtype)

@@ -30,12 +30,12 @@ def shape_of(value: Tensor) -> Shape:
 
 
 def broadcast(shapes: Iterable[Shape]) -> Shape:
-    """Raises ValueError if the known sizes do not broadcast."""
+    """The shape that they broadcast to. Raises a ValueError if their known sizes have none."""
     return reduce(_broadcast_pair, shapes, SCALAR)
 
 
 def one_step(shape: Shape, axis: int) -> Shape:
-    """With size 1 on the time axis."""
+    """`shape` with size 1 on the negative `axis`."""
     static = tf.TensorShape(operands.one_step(shape.static.as_list(), axis))
     if static.is_fully_defined():
         return Shape(static)

@@ -25,7 +25,10 @@ _WIDTHS = {Kind.RUNS: (1024, 256, 64), Kind.TILED: (32, 16, 4)}
 
 
 class Slot(NamedTuple):
-    """An operand. An input is TILED only if its channels are the fastest axis, and otherwise in RUNS."""
+    """An operand as a kernel is compiled for it: an `Access` without its sizes.
+
+    An input is TILED only if its channels are the fastest axis, and otherwise in RUNS.
+    """
 
     kind: Kind
     dtype: str = ""
@@ -37,7 +40,10 @@ class Slot(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """With RUNS, each row of the matrix is one run of a channel. With TILED, it passes through them all."""
+    """The part of the matrix that one program takes.
+
+    With RUNS, each row of the matrix belongs to one channel. With TILED, each row passes through them all.
+    """
 
     kind: Kind
     width: int
@@ -88,7 +94,7 @@ class AnyGrid(ABC):
 
 
 class Grid(AnyGrid):
-    """For a result that is not empty. All the outputs that are summed by channel must have the same ones."""
+    """The grid of an elementwise pass that is not empty. Outputs that are summed share their channels."""
 
     def __init__(
         self,
@@ -98,7 +104,7 @@ class Grid(AnyGrid):
         outputs: Sequence[Access],
         like: KernelKey | None = None,
     ):
-        """With `like`, the grid of that kernel, for operands that suit it."""
+        """`like` is the key of an existing kernel, to use in place of the best one. The probe passes it."""
         self.size, self.inputs, self.outputs = size, inputs, outputs
         summed = next((access for access in outputs if access.kind in CHANNEL_KINDS), None)
         if summed is None:
@@ -170,7 +176,7 @@ def sample_operands(key: KernelKey, columns: int) -> tuple[list[Access], list[Ac
 
 
 def input_slot(access: Access, tiled: Access | None) -> Slot:
-    """`tiled` has the channels that the tile follows."""
+    """An input's slot. `tiled` is an access with the channels that the tile follows, if there is a tile."""
     if access.kind not in CHANNEL_KINDS:
         return Slot(access.kind, access.dtype)
     kind, length = (Kind.TILED, access.channels) if access.inner == 1 else (Kind.RUNS, access.inner)

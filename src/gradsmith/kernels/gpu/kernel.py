@@ -1,4 +1,4 @@
-"""Compiles kernels, for the current device or ahead of time.
+"""A Triton kernel, compiled for the current device or ahead of time.
 
 Triton's JIT would specialise on each call's arguments: it makes an integer 1 a constant, picks 32 or 64 bits
 by value, and passes every float as float32. Here the key alone decides the binary, so the one that is
@@ -47,7 +47,7 @@ class Kernel:
         self.module = source.load_module(self.text.module, {})
 
     def compile(self, capability: int) -> Any:
-        """For a compute capability, such as 90. It needs no GPU."""
+        """The binary for a compute capability, such as 90. Compiling needs no GPU."""
         parameters = self.text.parameters
         types = {one.name: "*" * one.is_pointer + _TYPES[one.dtype] for one in parameters}
         hints = {(i,): [["tt.divisibility", ALIGNMENT]] for i, one in enumerate(parameters) if one.is_aligned}
@@ -58,7 +58,7 @@ class Kernel:
         )
 
     def load(self) -> Start:
-        """For the current device, which must also be current whenever the kernel starts."""
+        """Compiles for the current device, which must also be current whenever the kernel starts."""
         compiled = self.compile(triton.runtime.driver.active.get_current_target().arch)
         _LOADED.append(compiled)
         return lambda programs: compiled[programs, 1, 1]

@@ -34,7 +34,11 @@ def obstacle(graph: Graph, frame: Frame) -> str | None:
 
 
 def split(graph: Graph, frame: Frame) -> reaching.Split:
-    """As `runs.split`. Whether a reduction is over rows depends on it alone, and so does its order."""
+    """The graph as passes for the GPU, like `runs.split`.
+
+    Whether a reduction counts as a row does not depend on the others, so it adds in one order in every
+    kernel.
+    """
     rows = [
         runs
         for runs in reaching.runs_in(graph)
@@ -45,7 +49,7 @@ def split(graph: Graph, frame: Frame) -> reaching.Split:
 
 @per_graph
 def _split(graph: Graph, rows: frozenset[Runs]) -> reaching.Split:
-    """Each earlier pass has one kind of run, so that its tile is the same in forward and in backward."""
+    """The passes. Each earlier one has one kind of run, so its tile is the same in forward and backward."""
     every = frozenset(reaching.runs_in(graph))
     fit_one_tile = len(rows) <= 1 or (
         len({runs.axes for runs in rows}) == 1 and not any(_is_padded(runs.group) for runs in rows)
@@ -87,7 +91,10 @@ def on_matrix(graph: Graph, groups: Groups) -> Graph:
 
 
 class RowGrid(AnyGrid):
-    """An output in RUNS is summed along the matrix's rows, and one that is TILED down its columns."""
+    """The grid of a pass with rows or groups.
+
+    An output in RUNS is summed along the matrix's rows, and one that is TILED down its columns.
+    """
 
     def __init__(
         self,
@@ -153,6 +160,8 @@ class RowGrid(AnyGrid):
 
 
 class RowBody(text.Body):
+    """The statements of a kernel on a `RowGrid`."""
+
     def lines(self) -> list[str]:
         key, tile = self.key, self.key.tile
         assert tile is not None
@@ -181,7 +190,7 @@ class RowBody(text.Body):
         return [*before, *(text.repeating("depth", during) if sums_down else during), *after]
 
     def _columns(self, tile: Tile) -> list[str]:
-        """A place in a span that is past the end of its group gets a column outside the matrix."""
+        """Finds the tile's columns. A place past the end of its group gets a column outside the matrix."""
         group, places = self.key.groups[0], f"tl.arange(0, {tile.width})"
         if group is None or not _is_padded(group):
             return self.columns(tile.width, places)

@@ -68,12 +68,12 @@ class Text(NamedTuple):
 
 
 def fresh(names: source.Names, wish: str) -> str:
-    """Triton takes only ASCII names."""
+    """A new identifier. Triton takes only ASCII ones."""
     return names.fresh(wish.encode("ascii", "replace").decode())
 
 
 def write(body: "Body") -> Text:
-    """The kernel takes its inputs, its outputs, any scratch memory, and then the integers of its grid."""
+    """The kernel's module. It takes its inputs, its outputs, any scratch memory, and its grid's integers."""
     lines = [f"FLOAT: tl.constexpr = tl.{body.key.compute}", *body.lines()]
     parameters = [*body.operands, *body.integers]
     header = f"def {body.name}({', '.join(parameter.name for parameter in parameters)}):"

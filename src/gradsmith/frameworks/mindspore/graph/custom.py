@@ -92,7 +92,7 @@ def _operator(outputs: Sequence[Spec]) -> ops.Custom:
 
 @functools.cache
 def _library() -> Path | None:
-    """A copy of this process's own, since MindSpore opens the file again for each graph."""
+    """The built `entry.cc`, or None. Each process has a copy, since MindSpore opens it for each graph."""
     try:
         library = scratch.folder() / f"entry-{os.getpid()}.so"
         with build.library(Path(__file__).with_name("entry.cc"), _FLAGS, platform.platform()) as path:

@@ -122,7 +122,7 @@ class Source:
 
 
 def _route(call: Call, result: str | None = None, *, with_bits: bool) -> Route:
-    """In a graph, a number is a tensor too."""
+    """The call's route in a graph, where a number is a tensor too. `result` replaces the results' dtype."""
     work = fusing.pass_of(call, call.dtypes.compute)
     work = replace(work, outputs=[spec._replace(dtype=result or spec.dtype) for spec in work.outputs])
     return Route(work, call.tensor_inputs, call.gradient_dtypes, with_bits=with_bits)
@@ -130,7 +130,7 @@ def _route(call: Call, result: str | None = None, *, with_bits: bool) -> Route:
 
 def _compiles(call: Call, route: Route) -> bool:
     """Whether the route gets kernels. Backward's are tried now too, while the path can still change."""
-    if why_not_fused(call) is not None:
+    if _why_not_fused(call) is not None:
         return False
     try:
         for work in (route.forward, *route.stages.values()):
@@ -149,7 +149,7 @@ def _converted(value: Any, dtype: str) -> str:
     return value.expression if value.dtype == dtype else f"ops.cast({value.expression}, ms.{dtype})"
 
 
-def why_not_fused(call: Call) -> str | None:
+def _why_not_fused(call: Call) -> str | None:
     if (
         exported() is not None
         or os.environ.get("MS_COMPILER_CACHE_ENABLE") == "1"
@@ -191,7 +191,10 @@ def _vjp(self: Any, *inputs: Any, **options: Any) -> Any:
 
 
 def _parse_instead(method: Callable[..., Any], stand_in: Callable[..., Any]) -> None:
-    """MindSpore parses what a method wraps. Methods on the op itself would stop `torch.compile`."""
+    """Makes MindSpore parse `stand_in` in place of a method of `Op`.
+
+    MindSpore parses what a method wraps. Giving each op methods of its own would stop `torch.compile`.
+    """
     vars(method).update(__signature__=inspect.signature(method), __wrapped__=stand_in)
     # MindSpore would compile two like calls once, and they would draw the same noise.
     for function in (method, stand_in):

@@ -17,7 +17,10 @@ _GLOBALS = ("forward", "stage", "seal", "sealed")
 
 
 def cell(route: Route, *, fused: bool, is_stage: bool = False) -> nn.Cell:
-    """It returns a tuple: the pass's outputs, then any bits. It owns no Parameter, which would get zeros."""
+    """The route's Cell, which returns the pass's outputs and then any bits.
+
+    It owns no Parameter, since `bprop` would leave one a gradient of zeros.
+    """
     work, planned = route.forward, route.plan
     if fused:
         forward, call = custom.function(work), "forward({})"
@@ -42,7 +45,7 @@ def cell(route: Route, *, fused: bool, is_stage: bool = False) -> nn.Cell:
 
 
 def _stage_maker(route: Route, fused: bool) -> Callable[[int], Any]:
-    """Every stage has stages of its own, so each is made only when a derivative reaches it."""
+    """A function from a stage's number to its Cell. Stages have stages, so each is made when first needed."""
     made: dict[int, nn.Cell] = {}
 
     def stage(index: int) -> nn.Cell:

@@ -15,13 +15,13 @@ from gradsmith.frameworks.mindspore.tensors import Symbol, name_of
 
 
 class Target(Protocol):
-    """Both methods lead to a function of `(inputs, options)`, the tuple and the dict of one call."""
+    """A layer, or a method of an op. `inputs` and `options` are the tuple and the dict of one call of it."""
 
     def eager(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-        """Is that function, for PyNative."""
+        """The call's result, in PyNative mode."""
 
     def compiled(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-        """Returns it, for a graph. Its arguments are constants and symbols."""
+        """A function of `(inputs, options)` for a graph to parse. Here they hold constants and symbols."""
 
 
 # A graph can hold a string, but not an object.
@@ -93,7 +93,7 @@ def is_forward_mode() -> bool:
 
 
 def may_hold_forward_mode() -> bool:
-    """Whether the function or Cell that is being compiled calls one of those itself."""
+    """Whether the function or Cell that is being compiled calls a forward-mode transform itself."""
     places = {"staging_specialize": "func", "compile": "self"}
     found = (
         frame.f_locals.get(places[frame.f_code.co_name])

@@ -48,7 +48,7 @@ def _function(graph: Graph, compute: str, slots: tuple[Access, ...]) -> Any:
 
 @functools.cache
 def _drain_before_fork_and_exit() -> None:
-    """Then MXNet waits for its threads, and they could never get the interpreter lock."""
+    """Empties MXNet's queue before a fork or exit, when it waits for threads that need Python's lock."""
     os.register_at_fork(before=mx.nd.waitall)
     atexit.register(mx.nd.waitall)
 

@@ -17,7 +17,7 @@ _WORDS_A_MODE = 3
 
 
 def route_of(form: Form, program: Program, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Route:
-    """`shapes` and `dtypes` are those of the form's tensors. A gradient has the dtype of its input."""
+    """The route for tensors of these shapes and dtypes. Each gradient has the dtype of its input."""
     aligned, (compute, result) = form.shapes(shapes), form.dtypes(dtypes)
     operands.result_shape(program, aligned)
     if program.reduces:
@@ -44,7 +44,11 @@ def kept(form: Form) -> list[int]:
 
 
 def words(form: Form, shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[int]:
-    """For prediction and for training: the bytes saved, and where forward and backward start. Then those."""
+    """The form's scripts as 64-bit words, for tensors of these shapes and dtypes.
+
+    A header comes first. For prediction and then for training, it has the bytes that forward saves, and where
+    the scripts of forward and backward start.
+    """
     header: list[int] = []
     body: list[int] = []
     for program in form.programs():

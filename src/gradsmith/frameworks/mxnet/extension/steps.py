@@ -70,6 +70,8 @@ def why_no_kernel(graph: Graph, enabled: bool) -> str | None:
 
 
 class Script:
+    """A script in the making: calls are added to it, and `words` encodes them for the extension."""
+
     def __init__(self, outputs: Sequence[Buffer], kernels: bool):
         self._outputs, self._kernels = outputs, kernels
         self._scratch = Arena(Region.SCRATCH)

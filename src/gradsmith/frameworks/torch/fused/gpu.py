@@ -33,7 +33,7 @@ def _failures(graph: Graph) -> dict[torch.device, str]:
 
 @per_graph
 def _kernels(graph: Graph, device: torch.device) -> "dict[KernelKey, Start]":
-    """Those that have passed the probe."""
+    """The graph's kernels that have passed the probe on this device."""
     return {}
 
 

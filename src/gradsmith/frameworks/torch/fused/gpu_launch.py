@@ -83,5 +83,5 @@ class Queued:
 
 
 def current(device: torch.device) -> Any:
-    """Triton launches on the current stream of the current device, wherever the tensors are."""
+    """A context that makes the device current. Triton launches on that one, wherever the tensors are."""
     return torch.cuda.device(-1 if device.index is None else device.index)
