@@ -1,6 +1,7 @@
 """Chooses what this environment tests. A framework that is chosen and missing is an error, never a skip."""
 
 import functools
+import gc
 import importlib
 import sys
 from contextlib import nullcontext
@@ -27,6 +28,13 @@ settings.load_profile("seeded")
 def _use_one_mindspore_thread():
     """Its default pool spins, and with few cores makes each small operator take milliseconds."""
     sys.modules["mindspore"].device_context.cpu.op_tuning.threads_num(1)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Hides what is alive from the collector. With every framework loaded, a full collection takes a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

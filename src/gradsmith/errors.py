@@ -29,7 +29,7 @@ _EXISTS_FOR = {
 
 
 def where_offered(extra: str) -> str:
-    """ "The clause that follows an extra's name to say where it exists. It is empty if that is everywhere."""
+    """The clause that follows an extra's name to say where it exists. It is empty if that is everywhere."""
     return f", which exists only for {_EXISTS_FOR[extra]}" if extra in _EXISTS_FOR else ""
 
 

@@ -50,7 +50,10 @@ def collapsed_axes(parts: Sequence[Extent], sources: Sequence[Extent]) -> tuple[
 
 
 def check_summed_once(op: str, name: str, axes: Sequence[int], parts: Sequence[Extent]) -> None:
-    """For a rule that sums `dy` over `axes`. `parts` are those of an input and of its gradient."""
+    """Refuses a rule that sums `dy` over `axes` if gradsmith would do that sum again.
+
+    `parts` are the extents of an input and of its gradient.
+    """
     kept = joined(parts)
     if not all(-axis <= len(kept) and kept[axis] for axis in axes):
         raise ValueError(

@@ -96,7 +96,7 @@ def log2(x: Node) -> Node:
 
 
 def nearest(x: Node, *levels: Node) -> Node:
-    """`levels` are constants, in rising order."""
+    """The level that is nearest to `x`. `levels` are constants, in rising order."""
     result = where(apply("isnan", x), x, levels[0])
     for low, high in pairwise(levels):
         result = where(x > _boundary(low.attr, high.attr), high, result)

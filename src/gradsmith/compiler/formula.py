@@ -37,7 +37,7 @@ class Noise(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """A gradient, or None, for each input of a formula."""
+    """A traced rule: a gradient, or None, for each input of a formula."""
 
     dys: tuple[Node, ...]  # one for each value
     # The formula's leaves, then any noise that only the rule draws.
@@ -97,7 +97,7 @@ class Formula:
 
     @cached_property
     def rule(self) -> Rule:
-        """Traced on demand, because rules may call ops whose rules call ops without end."""
+        """The op's rule, traced on demand because rules may call ops whose rules call ops without end."""
         assert self.trace_rule is not None
         return self.trace_rule(self)
 

@@ -116,7 +116,7 @@ class Scan(Graph):
     finals: tuple[int, ...]
     is_reversed: bool = False
     clock: Node | None = None  # an input that nothing reads. It has the time axis and no other
-    # With this, the scan first recovers the sequences that the other gives, as the values of these leaves.
+    # In a kernel's backward: the forward scan to replay first, and the leaves that stand for its sequences.
     history: tuple[Scan, tuple[Node, ...]] | None = None
 
     @property
@@ -125,18 +125,18 @@ class Scan(Graph):
 
     @cached_property
     def step(self) -> Graph:
-        """From the inputs, any history and the other states, to the sequences and then `nexts`."""
+        """One step as a graph, from the inputs, history and states to the sequences and then `nexts`."""
         leaves = (*self.inputs, *(self.history[1] if self.history else ()), *self.states)
         return Graph(self.name, tuple(dict.fromkeys(leaves)), (*self.outputs[: self.sequences], *self.nexts))
 
     @cached_property
     def start(self) -> Graph:
-        """From the first states to themselves. Evaluating it gives them a step's shape and dtype."""
+        """The graph that returns the first states. Evaluating it gives them a step's shape and dtype."""
         return Graph(f"{self.name}_start", self.states, self.states)
 
     @property
     def positions(self) -> list[int]:
-        """Of each state among the step's inputs."""
+        """The position of each state among the step's inputs."""
         return [self.step.inputs.index(state) for state in self.states]
 
     def reads(self, node: Node) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gradsmith.compiler.graph import Graph
 
@@ -31,6 +31,17 @@ def per_graph(
         return graph.memos[key]  # type: ignore[return-value]
 
     return cast("Callable[Concatenate[Graph, Arguments], T]", remembered)
+
+
+class OnePerClass(dict[type, object]):
+    """A table from a class to its one instance here, which is made on first use."""
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T], /) -> T: ...
+
+    def __missing__(self, kind: type) -> object:
+        return self.setdefault(kind, kind())
 
 
 def keep(cache: dict[Key, T], key: Key, value: T) -> T:

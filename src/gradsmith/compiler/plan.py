@@ -23,17 +23,17 @@ class Plan:
 
 
 def plan_without_bits(graph: Graph, usage: Usage) -> Plan:
-    """For a backward with no forward kernel to pack conditions: it reads the inputs themselves."""
+    """The plan that saves the inputs themselves, for where no forward kernel can pack conditions."""
     backward = differentiate(graph, usage)
     return Plan(graph, backward.positions_read(graph), (), backward)
 
 
 @per_graph
 def plan(graph: Graph, usage: Usage) -> Plan:
-    """Saves conditions in place of the full-size inputs that backward reads only through conditions.
+    """The plan that saves least. If backward reads a full-size input only in conditions, it saves those.
 
-    Not for several results, where backward depends on which are used, nor for scans and reductions, whose
-    kernels do not visit the elements in one flat order.
+    Some graphs always save their inputs. With several results, backward depends on which are used. The
+    kernels of scans and reductions do not visit the elements in the one flat order that bits need.
     """
     if len(graph.outputs) > 1 or isinstance(graph, Scan) or has_reductions(graph):
         return plan_without_bits(graph, usage)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from gradsmith.compiler import reductions
 from gradsmith.compiler.differentiate import nonlinear_rule
 from gradsmith.compiler.extents import Extent, joined
 from gradsmith.compiler.formula import Formula, complete
 from gradsmith.compiler.graph import Graph, Scan, leaf
+from gradsmith.compiler.memo import OnePerClass
 
 T = TypeVar("T")
 
 
 class Timing(NamedTuple):
-    """What makes a program a scan."""
+    """The settings that make a program a scan."""
 
     states: tuple[int, ...]  # their positions among the inputs
     axis: int  # as the caller gave it
@@ -23,8 +24,9 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The graph's inputs are the op's `arity` inputs, then its float options, any clock, and its noise.
+    """A traced op, ready for a framework to run.
 
+    The graph's inputs are the op's `arity` inputs, then its float options, any `Scan.clock`, and its noise.
     A program with reductions, and a scan, can run only once they have been fitted to a call's shapes.
     """
 
@@ -36,8 +38,9 @@ class Program:
     widens: bool = False  # whether they stay in the compute dtype
     timing: Timing | None = None
     _fitted: dict[object, "Program"] = field(default_factory=dict, init=False, repr=False)
-    # What frameworks remember of its calls. A scan shares its step's graph, so the graph cannot hold that.
-    memos: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
+    # What each framework remembers of its calls. A scan shares its step's graph, so the graph cannot hold
+    # that.
+    caches: OnePerClass = field(default_factory=OnePerClass, init=False, repr=False)
 
     @staticmethod
     def of(formula: Formula, *, widens: bool = False, timing: Timing | None = None) -> "Program":
@@ -53,14 +56,14 @@ class Program:
         return reductions.has_reductions(self.graph)
 
     def with_extents(self, extents: Sequence[Extent]) -> "Program":
-        """With its reductions fitted to operands of these extents."""
+        """This program, with its reductions fitted to operands of these extents."""
         key = tuple(self.with_noise(extents, joined))
         return self._fitted.get(key) or self._fitted.setdefault(
             key, replace(self, graph=reductions.fitted(self.graph, key))
         )
 
     def with_time_axis(self, axis: int) -> "Program":
-        """With a graph that scans along this negative axis."""
+        """This program, with a graph that scans along the negative `axis`."""
         return self._fitted.get(axis) or self._fitted.setdefault(axis, self._scanning(axis))
 
     def _scanning(self, axis: int) -> "Program":
@@ -70,8 +73,8 @@ class Program:
         everything = tuple(range(self.arity))
         # A state has the whole shape of a step, whatever its first value had.
         noise = [like if set(states).isdisjoint(like) else everything for like in self.noise]
-        # Each step draws its own noise, and a rule sees each step's own sum. The clock gives both their
-        # length.
+        # Each step draws its own noise, and a rule sees each step's own sum, even for a shared input.
+        # Both then need the length of time, which the clock gives them.
         has_clock = any(like != everything for like in noise) or nonlinear_rule(step, frozenset(everything))
         clock = leaf("clock") if has_clock else None
         if clock:

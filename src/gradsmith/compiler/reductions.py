@@ -26,19 +26,22 @@ Solver = Callable[..., Any]
 
 @per_graph
 def has_reductions(graph: Graph) -> bool:
-    """In its values, or in the rules that its backward runs."""
+    """Whether there is a reduction in the graph's values, or in the rules that its backward runs."""
     rules = [node.attr.rule for node in walk(graph.outputs) if node.op == "call"]
     return reduces([*graph.outputs, *(node for rule in rules for node in rule.gradients if node)])
 
 
 @per_graph
 def fitted(graph: Graph, extents: tuple[Extent, ...]) -> Graph:
-    """`extents` has one for each input."""
+    """The graph with its reductions fitted to inputs of these `extents`."""
     return fitted_by(_at_once, graph, extents)
 
 
 def fitted_by(solve: Solver, graph: Graph, extents: Sequence[Any]) -> Graph:
-    """An emitted module learns its shapes only when it runs, so its solver writes the arithmetic down."""
+    """As `fitted`, with the arithmetic on extents left to `solve`.
+
+    An emitted module learns its shapes only when it runs, so its solver writes that arithmetic as source.
+    """
     given = {node: (extent,) for node, extent in zip(graph.inputs, extents, strict=True)}
     return Graph(graph.name, graph.inputs, _fitted(solve, graph.name, graph.outputs, given)[0])
 

@@ -16,7 +16,8 @@ from gradsmith.errors import GradsmithError
 def simplify(roots: Iterable[Node], *, keep_leaves: bool = True) -> tuple[Node, ...]:
     """Merges equal nodes and applies identities.
 
-    A graph that may still be differentiated needs `keep_leaves`: leaves decide the shape that a rule sees.
+    With `keep_leaves`, no node loses a leaf. A graph that may still be differentiated needs that, because
+    leaves decide the shape that a rule sees.
     """
     merged: dict[object, Node] = {}
 

@@ -44,7 +44,7 @@ REDUCED = {name: f"reduced({name!r}, a, b, c, frame)" for name in ("sum", "amax"
 
 @dataclass(frozen=True, eq=False)
 class Dialect:
-    """How a back end spells things. It needs every basic primitive, and may have any composite."""
+    """A back end's spelling of the primitives. It needs every basic primitive, and may have any composite."""
 
     # A primitive -> an expression in `a`, `b` and `c`, its arguments. For a reduction, `b` is its axes, `c`
     # its group or None, and `frame` a tuple with the `outline` of every input.
@@ -80,6 +80,8 @@ class Names:
 
 
 class Listing(NamedTuple):
+    """A graph as lines of source."""
+
     statements: list[str]
     results: list[str]  # an expression for each output
 
@@ -170,6 +172,8 @@ def _names_in(template: str) -> list[str]:
 
 
 class _Filler(ast.NodeTransformer):
+    """Puts arguments in place of a template's `a`, `b` and `c`."""
+
     def __init__(self, arguments: Sequence[ast.expr]):
         self._arguments = dict(zip(_PLACEHOLDERS, arguments, strict=False))
 

@@ -1,7 +1,7 @@
 """How a kernel reaches each operand.
 
 A kernel makes one flat pass over the result, in the order of its memory. An operand that is broadcast can be
-read, or its gradient summed, in that pass if flat index i maps to its element (i // inner) % count. That
+read, or its gradient summed, in that pass if flat index i maps to its element (i // inner) % channels. That
 covers scalars and per-channel vectors on any axis, in any dense layout.
 """
 
@@ -17,6 +17,8 @@ ITEM_SIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 class Kind(enum.Enum):
+    """The ways in which an operand's elements can line up with the result's."""
+
     FULL = "one element for each of the result's"
     BITS = "one bit for each element of the result, lowest first"
     NUMBER = "a Python float"
@@ -30,6 +32,8 @@ class Kind(enum.Enum):
 
 
 class Access(NamedTuple):
+    """How a kernel reaches one operand. Flat index i maps to its element (i // inner) % channels."""
+
     kind: Kind
     dtype: str = ""
     channels: int = 1
@@ -56,7 +60,7 @@ class Frame(NamedTuple):
         return math.prod(self.shape)
 
     def one_step(self, axis: int) -> "Frame":
-        """With size 1 on the negative `axis`."""
+        """This frame, with size 1 on the negative `axis`."""
         time = len(self.shape) + axis
         shape = tuple(1 if other == time else size for other, size in enumerate(self.shape))
         return Frame(shape, tuple(other for other in self.order if other != time))

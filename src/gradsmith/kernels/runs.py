@@ -20,7 +20,7 @@ _ELEMENTWISE = {name for name, one in PRIMITIVES.items() if not (one.reduces or 
 
 
 class Row(NamedTuple):
-    """Memory is cut into lines, and each line into runs of `group`. The last of either may be short."""
+    """Where rows lie: memory is cut into lines, and each line into groups. The last of each may be short."""
 
     line: int
     group: int
@@ -41,6 +41,7 @@ def runs_in(graph: Graph) -> tuple[Runs, ...]:
 
 
 def row_of(runs: Runs, frame: Frame) -> Row | None:
+    """Where these runs lie in memory if they are rows, and None if they are a statistic."""
     axes = {axis + len(frame.shape) for axis in runs.axes}
     if axes != set(frame.order[-len(axes) :]):
         return None

@@ -84,6 +84,7 @@ class Captured:
 
     @contextmanager
     def as_at_first(self) -> Iterator[None]:
+        """Gives each captured number its first value again, for the length of the block."""
         if not self._chains:
             yield
             return
@@ -97,7 +98,7 @@ class Captured:
 
 
 def _is_library(module: object) -> bool:
-    """Their numbers, such as `math.pi`, never change."""
+    """Whether this is a module whose numbers, such as `math.pi`, never change."""
     return str(module).partition(".")[0] in ("gradsmith", "numpy", *sys.stdlib_module_names)
 
 
@@ -123,7 +124,10 @@ def _chains(function: FunctionType, code: CodeType) -> Iterator[tuple[str, list[
 def _extended(
     name: str, chain: list[_Link], instructions: list[dis.Instruction], place: int
 ) -> tuple[str, list[_Link]]:
-    """It reads only stored values, so that no property or other code of the user's runs."""
+    """The spelling and the chain, extended by each `.a` or `["b"]` that follows in the code.
+
+    It reads only stored values, so that no property or other code of the user's runs.
+    """
     owner, (one, *after) = chain[-1].first, instructions[place : place + 2]
     is_item = bool(after) and (after[0].opname == "BINARY_SUBSCR" or after[0].argrepr == "[]")
     if is_item and one.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(owner) in (dict, list):

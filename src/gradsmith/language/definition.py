@@ -21,7 +21,7 @@ _MOST_TRACES = 128
 
 
 class _Shortcut(NamedTuple):
-    """A `Form`, ready to use, and the programs that its calls have had."""
+    """The quick way to sort the arguments of calls with one `Form`, and the programs that they have had."""
 
     defaults: tuple[Any, ...]
     operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
@@ -30,6 +30,8 @@ class _Shortcut(NamedTuple):
 
 
 class Definition:
+    """An op's function and rule, with the formulas and programs that have been traced from them."""
+
     def __init__(self, function: Function, op: Function, *, widens: bool = False):
         self.op, self.widens = op, widens
         self.function = function
@@ -50,8 +52,12 @@ class Definition:
 
     @property
     def step(self) -> "Definition":
-        """For a scan, that of one step. For any other op, itself."""
+        """The definition of one step of a scan. Any other op is its own step."""
         return self
+
+    @property
+    def is_scan(self) -> bool:
+        return self.step is not self
 
     def attach(self, rule: Function) -> None:
         fix = (

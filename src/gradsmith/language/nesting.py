@@ -21,7 +21,7 @@ def apply(definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, An
 def vjp(
     definition: Definition, dy: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[TracedValue | None, ...]:
-    """Per element, like a rule: nothing is summed."""
+    """`op.vjp` inside a trace. It gives gradients for each element, like a rule, and sums nothing."""
     formula, operands = _bind(definition, args, kwargs)
     results, noise = complete(formula)
     dys = dy if formula.is_tuple else (dy,)
@@ -60,7 +60,7 @@ def _bind(
     definition: Definition, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Formula, list[Node]]:
     scope = current()
-    if definition.step is not definition:
+    if definition.is_scan:
         raise Misuse(
             f"calls the scan `{definition.name}`",
             f"Call the scan outside, and pass its result as an input. For one step, call "

@@ -15,6 +15,8 @@ AXIS, RETURN_STATE = "axis", "return_state"
 
 
 class ScanDefinition(Definition):
+    """The definition of a scan. It takes its formulas from its step, and adds a `Timing` to its programs."""
+
     def __init__(self, step: Definition, op: Function, axis: int):
         super().__init__(step.function, op, widens=step.widens)
         self._step, signature = step, self.signature

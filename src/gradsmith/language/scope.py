@@ -9,7 +9,7 @@ from gradsmith.errors import GradsmithError
 
 
 class Misuse(GradsmithError):
-    """Something that the language lacks. The tracer adds the op's name and the place."""
+    """The error for code that the language cannot express. The tracer adds the op's name and the place."""
 
     def __init__(self, mistake: str, fix: str):
         super().__init__(mistake, fix)
@@ -21,6 +21,8 @@ class Misuse(GradsmithError):
 
 
 class Scope:
+    """One trace in progress, of an op or of a rule."""
+
     def __init__(self, name: str, inputs: Sequence[Node]):
         self.name = name
         self.inputs = frozenset(inputs)

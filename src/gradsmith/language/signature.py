@@ -23,6 +23,8 @@ Fixed = tuple[tuple[type, Any] | None, ...]
 
 
 class Arguments(NamedTuple):
+    """A call's arguments, sorted by their role."""
+
     inputs: tuple[Any, ...]
     scalars: tuple[Any, ...]  # the run-time options: floats, and tensors that the framework has yet to check
     fixed: Fixed
@@ -57,6 +59,8 @@ class State:
 
 
 class Signature:
+    """The parameters of an op's function, sorted into inputs, states and options."""
+
     def __init__(self, name: str, function: Callable[..., Any]):
         self.name = name
         parameters = _parameters(function, f"`gs.op` needs a Python function, and got `{name}`")
@@ -111,9 +115,10 @@ class Signature:
         return Arguments(tuple([given[name] for name in self.inputs]), tuple(scalars), tuple(fixed))
 
     def form(self, count: int, kwargs: Mapping[str, Any]) -> Form | None:
-        """For a call that `bind` has accepted, and all with `count` inputs and keywords of the same types.
+        """The form of a call that `bind` has accepted, with `count` positional arguments and these keywords.
 
-        None if an option needs a look at each value, as an array does. An int for a float option stays one.
+        It holds for every call whose keywords have the same types. It is None if an option needs a look at
+        each value, as an array does. An int that is given for a float option is passed on as an int.
         """
         names = [*self.inputs[:count], *kwargs]
         left = [name for name in self.defaults if name not in names]

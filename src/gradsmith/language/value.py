@@ -39,7 +39,7 @@ _ELEMENTWISE = (
 
 
 class _NoSuchMethod(Misuse, AttributeError):
-    """Also an AttributeError, so that `hasattr` works."""
+    """The error for a tensor method on a traced value. It is an AttributeError too, for `hasattr`."""
 
 
 def _operator(name: str) -> Callable[[TracedValue, Any], TracedValue]:
@@ -51,7 +51,7 @@ def _reflected(name: str) -> Callable[[TracedValue, Any], TracedValue]:
 
 
 class TracedValue:
-    """Stands for every element of a tensor while an op is traced."""
+    """The stand-in for a tensor while an op is traced. It stands for every element at once."""
 
     __slots__ = ("_node", "_scope")
 
@@ -220,7 +220,7 @@ def _condition_node(value: object) -> Node:
 
 
 def _refuse_inverted_bool(primitive: str, arguments: Sequence[object]) -> None:
-    """`~True` is -2 and `~False` is -1, and both would count as true."""
+    """Refuses an int that looks like `~flag`: `~True` is -2 and `~False` is -1, and both count as true."""
     fix = "For a bool, write `not flag`: `~flag` is -2 or -1. For an int, write `n != 0`."
     for place, value in enumerate(arguments):
         if isinstance(value, numbers.Integral):

@@ -14,14 +14,8 @@ from gradsmith.runtime.op import op
 NF4_LEVELS = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
-    *(
-        0.24611230194568634,
-        0.33791524171829224,
-        0.44070982933044434,
-        0.5626170039176941,
-        0.7229568362236023,
-        1.0,
-    ),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
+    *(0.7229568362236023, 1.0),
 )
 
 
@@ -80,11 +74,9 @@ def mx_quantize(
 ) -> Tensor:
     """s round_float(x / s), where each group along the last axis has a power of two s.
 
-    It lies between 2 ** -127 and 2 ** 127.
-    "floor" gives the group's amax the format's largest exponent. "ceil" takes the smallest s with which
-    nothing
-    saturates. `dy` passes unchanged. From Rouhani et al., "Microscaling Data Formats for Deep Learning"
-    (2023).
+    s lies between 2 ** -127 and 2 ** 127. "floor" gives the group's amax the format's largest exponent, and
+    "ceil" takes the smallest s with which nothing saturates. `dy` passes unchanged.
+    From Rouhani et al., "Microscaling Data Formats for Deep Learning" (2023).
     """
     largest, target = amax(abs(x), group=group), format_named(format)
     if scale == "floor":

@@ -23,7 +23,7 @@ class Task:
 
     @property
     def result_dtypes(self) -> list[str]:
-        """For each output. A scan's last states stay in the compute dtype."""
+        """The dtype of each output. A scan's last states stay in the compute dtype."""
         finals = len(self.graph.finals) if isinstance(self.graph, Scan) else 0
         return [self.result] * (len(self.graph.outputs) - finals) + [self.compute] * finals
 
@@ -47,7 +47,7 @@ class Call(NamedTuple):
     shape: Any  # the result's
     dtypes: Dtypes
     place: Any = None  # where the framework will compute it, such as a device. It is hashable
-    extra: Any = None  # whatever else the framework's `bind` has learnt, such as JAX's random key
+    extra: Any = None  # the back end's own record of the call, such as JAX's random key
 
     @property
     def task(self) -> Task:

@@ -37,7 +37,7 @@ def entry_of(framework: str) -> Entry:
 
 
 def receiver(args: Arguments, kwargs: Keywords) -> Receiver:
-    """That of the first tensor among the arguments, or NumPy's if there is none."""
+    """The receiver for the first tensor among the arguments, or NumPy's if there is none."""
     for value in args:
         if name := _receiver_name(type(value)):
             return _RECEIVERS[name]

@@ -34,7 +34,7 @@ LANGUAGE = Dialect(
 
 
 def explanation(call: Call, plan: Plan, path: str) -> str:
-    """The call's shapes must be tuples. A size that is no int is unknown, and counts as 1."""
+    """The whole text. The call's shapes must be tuples, in which a size that is no int counts as 1."""
     program, shapes, shape, dtypes = call.program, call.shapes, call.shape, call.dtypes
     sizes = [
         math.prod(size for size in one if isinstance(size, int)) * bits_of(name) // 8 if name else 0

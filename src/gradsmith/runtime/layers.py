@@ -115,7 +115,7 @@ def call_inputs(
 
 def data_of(definition: Definition, inputs: Mapping[str, Any]) -> list[Any]:
     """The arguments that bound tensors line up with. That leaves out a scan's states, which lack an axis."""
-    states = () if definition.step is definition else definition.signature.states
+    states = definition.signature.states if definition.is_scan else ()
     return [value for name, value in inputs.items() if name not in states]
 
 
@@ -142,7 +142,7 @@ def aligned_shape(
         )
     following = range(axis % len(data) + 1, len(data))
     # `axis` counts in the data's shape, and a scan's state lacks the time axis.
-    is_state = definition.step is not definition and name in definition.signature.states
+    is_state = definition.is_scan and name in definition.signature.states
     time = time if is_state else None
     return (shape[0], *(1 for other in following if time not in (other, other - len(data))))
 

@@ -101,7 +101,10 @@ class Op(Generic[Parameters]):
 
     @property
     def __ms_class__(self) -> bool:
-        """MindSpore's compiler asks this of an object, then parses its methods. It is given some it can."""
+        """The flag that makes MindSpore's compiler parse an object's methods.
+
+        Reading it gives the op methods that this compiler can parse.
+        """
         if "mindspore" not in sys.modules:
             raise AttributeError("__ms_class__")
         entry_of("mindspore").prepare(self._definition)
@@ -109,7 +112,7 @@ class Op(Generic[Parameters]):
 
     @property
     def __code__(self) -> Any:
-        """`ms.grad(op)` in MindSpore 2.10 reads it."""
+        """The function's code object, which `ms.grad(op)` reads in MindSpore 2.10."""
         return self._definition.function.__code__
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -190,7 +193,7 @@ def scan(function: Any = None, *, axis: int = 0) -> Any:
 
 
 def definition_of(op: object, user: str) -> Definition:
-    """For the rest of the package: what stands behind an op that `user` was given."""
+    """The definition of an op. For anything else it raises an error, in which `user` names the caller."""
     if not isinstance(op, Op):
         raise GradsmithError(
             f"{user} needs a gradsmith op, and got a `{type(op).__name__}`.\n"

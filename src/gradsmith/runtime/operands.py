@@ -36,7 +36,7 @@ class Dtypes(NamedTuple):
     result: str
 
     def of_gradient(self, dtype: str | None) -> str:
-        """An integer or bool input has become a float, and so does its gradient."""
+        """The dtype of an input's gradient. An integer or bool input gets one in the compute dtype."""
         return dtype if dtype is not None and dtype in FLOAT_DTYPES else self.compute
 
 
@@ -68,14 +68,14 @@ def number(program: Program, position: int, value: Any, framework: str) -> float
 
 
 def dtypes(program: Program, names: Sequence[str | None]) -> Dtypes:
-    """`names` has the dtype of each operand, or None for a number. Only the op's inputs have a say."""
+    """The dtype rule. `names` has each operand's dtype, or None for a number. Options have no say."""
     for position, name in enumerate(names):
         if name is not None and name not in FLOAT_DTYPES and not re.fullmatch(r"bool_?|u?int\d+", name):
             raise GradsmithError(
                 f"{describe(program, position)} has the dtype {name}, and ops work on real numbers.\n"
                 f"Convert it to an integer or bool dtype, or one of {', '.join(FLOAT_DTYPES)}."
             )
-    # A scan's states come last, since they are in the compute dtype whatever the data's.
+    # The first float input gives the result's dtype. States count last, as they are in the compute dtype.
     states = program.timing.states if program.timing else ()
     inputs = [
         *(name for at, name in enumerate(names[: program.arity]) if at not in states),

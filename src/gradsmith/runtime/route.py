@@ -27,7 +27,7 @@ class Spec(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Those of a dense tensor."""
+        """The size in bytes of a dense tensor with this layout."""
         return -(-math.prod(self.shape) * (1 if self.dtype == BITS else operands.bits_of(self.dtype)) // 8)
 
 
@@ -43,7 +43,7 @@ class Pass:
 
     @staticmethod
     def over(graph: Graph, compute: str, inputs: Sequence[Spec], result: str) -> "Pass":
-        """With outputs of the inputs' broadcast shape, laid out like the first input that has that shape."""
+        """The pass whose outputs have the inputs' broadcast shape, laid out like the first such input."""
         shape = operands.broadcast([spec.shape for spec in inputs])
         frame = Frame.like(shape, next((spec.strides for spec in inputs if spec.shape == shape), None))
         outputs = [Spec(shape, result)] * len(graph.outputs)

@@ -31,7 +31,8 @@ class Kernels(NamedTuple):
 
     # Whether one kernel can write all these outputs, some of which are sums.
     can_sum: Callable[[Sequence[Access]], bool] = lambda outputs: True
-    reduce: bool = True  # if not, a graph with reductions stays one loop, for the framework's operators
+    # Whether they do reductions. If not, such a graph stays one loop, for the framework's operators.
+    reduce: bool = True
     split: Callable[[Graph, Frame], runs.Split] = runs.split
 
 
@@ -76,13 +77,13 @@ class Schedule(NamedTuple):
 
 
 def of_pass(work: Pass, kernels: Kernels) -> Schedule:
-    """From the pass's inputs to its outputs. The frame must not be empty."""
+    """The schedule from a pass's inputs to its outputs. The frame must not be empty."""
     builder = _Builder(work.inputs, kernels)
     return builder.finished(builder.add(work, range(len(work.inputs))))
 
 
 def of_backward(route: Route, given: Mapping[Node, Spec], kernels: Kernels) -> Schedule:
-    """From the leaves of `route.given`, in the order and layouts of `given`, to each input's gradient."""
+    """The schedule of a backward. It takes the leaves of `route.given`, ordered and laid out as `given`."""
     builder = _Builder(given.values(), kernels)
 
     # A value is a tuple of terms here, so `Backward.run` adds two by joining them.
@@ -119,6 +120,8 @@ def _dense(frame: Frame, shape: tuple[int, ...], dtype: str) -> Spec:
 
 
 class _Builder:
+    """A schedule under construction."""
+
     def __init__(self, inputs: Iterable[Spec], kernels: Kernels):
         self._specs, self._kernels = list(inputs), kernels
         self._steps: list[Step] = []

@@ -24,6 +24,7 @@ __all__ = [
 
 @per_graph
 def differentiate(graph: Graph, usage: Usage) -> Backward:
+    """Reverse mode: the backward of a graph, for calls that fit `usage`."""
     return scans.backward(graph, usage) if isinstance(graph, Scan) else Reverse(graph, usage).backward()
 
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Usage(NamedTuple):
-    """What is known of one call, as positions among a graph's inputs."""
+    """The facts about one call that backward may rely on, as positions among a graph's inputs."""
 
     wanted: frozenset[int]  # these need a gradient
     scalar: frozenset[int] = frozenset()  # these have no axes

@@ -45,10 +45,10 @@ def _terms(graph: Graph, output: Node, position: int, tangent: Node) -> list[Nod
 
 
 class _Linear(Reverse):
-    """A sweep to one input, through rules that have to be linear in `dy`."""
+    """Reverse mode to a single input. It refuses a rule that is not linear in `dy`."""
 
     def terms(self, output: Node, seed: Node) -> list[Node]:
-        self.sweep({seed: output})
+        self.propagate({seed: output})
         (wanted,) = self.wanted
         return [total(terms).closed() for terms in self.incoming[wanted].values()]
 

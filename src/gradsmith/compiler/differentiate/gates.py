@@ -21,7 +21,7 @@ from gradsmith.compiler.graph import Node, apply, where
 
 @dataclass(frozen=True, eq=False)
 class Gate:
-    """Open where `outer` is open and `condition` holds."""
+    """The condition under which a gradient exists. It is open where `outer` is, and `condition` holds."""
 
     outer: Gate | None
     condition: Node
@@ -40,18 +40,19 @@ class Gated(NamedTuple):
     alive: Node | None = None  # where the `dy` that it comes from is not zero, if that may mean unused
 
     def settled(self) -> Gated:
-        """The same gradient, with no need for `alive`."""
+        """The same gradient with `alive` applied: a NaN that comes from an unused result becomes zero."""
         if self.alive is None or self.value.op == "leaf":
             return Gated(self.value, self.gate)
         return Gated(where(self.alive | apply("eq", self.value, self.value), self.value, 0), self.gate)
 
     def closed(self) -> Node:
+        """The gradient as a plain node, which is zero where the gate is shut."""
         value = self.settled().value
         return value if self.gate is None else where(self.gate.is_open, value, 0)
 
 
 def total(gradients: Iterable[Gated]) -> Gated:
-    """The sum, gated by where any term is."""
+    """The sum of gated gradients. Its gate is open wherever that of any term is."""
     by_alive: dict[Node | None, list[Gated]] = {}
     for gradient in gradients:
         by_alive.setdefault(gradient.alive, []).append(gradient)

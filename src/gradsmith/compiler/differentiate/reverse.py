@@ -17,14 +17,14 @@ from gradsmith.compiler.graph import Graph, Node, Runs, apply, const, leaf, leav
 from gradsmith.compiler.primitives import PRIMITIVES, REDUCTIONS, reduced_like
 from gradsmith.compiler.simplify import simplify
 
-# A shape, known as the leaves that broadcast to it.
+# A *domain* is a shape, known only as the set of leaves whose shapes broadcast to it.
 Domain = frozenset[Node]
 # The gradient of one node, in each shape in which some of it has arrived.
 Gradients = dict[Domain, Gated]
 
 
 class Reverse:
-    """One sweep from the outputs to the wanted inputs."""
+    """One application of the chain rule, from a graph's outputs back to the inputs that need a gradient."""
 
     def __init__(self, graph: Graph, usage: Usage):
         self.graph, self.unused = graph, usage.unused
@@ -40,14 +40,14 @@ class Reverse:
         dys = tuple(leaf("dy") for _ in self.graph.outputs)
         seeds = {dys[i]: output for i, output in enumerate(self.graph.outputs) if i not in self.unused}
         self.seeds[self.whole].extend(seeds)
-        self.sweep(seeds, may_be_unused=len(dys) > 1)
+        self.propagate(seeds, may_be_unused=len(dys) > 1)
         reached = set(walk(seeds.values(), _unblocked_arguments)) & self.wanted
         gradients = tuple(self.finish(node) if node in reached else None for node in self.graph.inputs)
         # A gradient only ever moves to a domain with fewer leaves.
         domains = sorted(self.outputs, key=len, reverse=True)
         return Backward(dys, tuple(self.stage(domain) for domain in domains), gradients)
 
-    def sweep(self, seeds: dict[Node, Node], *, may_be_unused: bool = False) -> None:
+    def propagate(self, seeds: dict[Node, Node], *, may_be_unused: bool = False) -> None:
         for dy, output in seeds.items():
             self.incoming[output][self.whole].append(
                 Gated(dy, None, apply("ne", dy, 0) if may_be_unused else None)
@@ -94,7 +94,7 @@ class Reverse:
             )
 
     def through_linear(self, call: Node, results: dict[int, Gradients]) -> None:
-        """The rule is applied once to each set of `dy`s that exist under the same conditions."""
+        """Passes gradients through a linear rule, once for each set of `dy`s that share their conditions."""
         alike: dict[tuple[Domain, Gate | None, Node | None], dict[int, Node]] = defaultdict(dict)
         for index, gradients in results.items():
             for domain, dy in gradients.items():
@@ -107,6 +107,7 @@ class Reverse:
                 self.send(operand, domain, value, through, alive)
 
     def through_nonlinear(self, call: Node, results: dict[int, Gradients]) -> None:
+        """Passes gradients through a rule that is not linear in `dy`, and so must see their whole sum."""
         self.nonlinear.append(call.attr.name)
         inner, operands = self.domain(call), operands_of(call)
         dys = {
@@ -192,7 +193,10 @@ def _mixes_elements(call: Node) -> bool:
 
 
 def _unblocked_arguments(node: Node) -> Sequence[Node]:
-    """An input that only a rule's None leads to has no gradient. One behind a flat function gets zeros."""
+    """The arguments that a gradient can reach, which leaves out those for which a rule returns None.
+
+    Such an input has no gradient at all. One behind a flat function, such as `floor`, gets zeros.
+    """
     if node.op != "call":
         return node.args
     pairs = zip(operands_of(node), node.attr.rule.gradients, strict=False)

@@ -12,9 +12,10 @@ from gradsmith.errors import GradsmithError
 
 
 def backward(scan: Scan, usage: Usage) -> Backward:
-    """One scan recovers each step's states, and another runs the step's backward in the opposite direction.
+    """The backward of a scan.
 
-    What is left of the step's backward reads no state, so it runs on all the steps at once.
+    Its first stage is a scan that recovers each step's states. Its second runs the step's backward in the
+    opposite direction. What is left of the step's backward reads no state, so it runs on all steps at once.
     """
     states, count = frozenset(scan.positions), scan.sequences
     unused = frozenset(index for index in usage.unused if index < count)
@@ -72,7 +73,7 @@ def _merged(reverse: Any, history: Scan, past: tuple[Node, ...]) -> Graph:
 
 
 def tangents(scan: Scan, moving: tuple[int, ...]) -> Scan:
-    """Each state's tangent is one more state."""
+    """The forward mode of a scan. It is a scan in which each state's tangent is one more state."""
     positions = (*moving, *(position for position in scan.positions if position not in moving))
     step = forward.tangents(scan.step, positions)
     seeds: dict[int, Node] = dict(zip(positions, step.inputs[len(scan.step.inputs) :], strict=True))
@@ -88,7 +89,7 @@ def tangents(scan: Scan, moving: tuple[int, ...]) -> Scan:
 
 
 def _keeping_time(scan: Scan, one: Sum, step: Backward) -> Sum:
-    """A rule that is not linear in `dy` sees the sum for each step, and not the sum over them."""
+    """The same sum, with the time axis kept if a rule will read it. That rule sees each step by itself."""
     if one.leaf in step.gradients:
         return one
     if scan.clock is None:

@@ -18,7 +18,7 @@ from gradsmith.runtime.portable import Portable
 
 
 def usage(wanted: Sequence[int], shapes: Sequence[Sequence[int]]) -> Usage:
-    """From ranks alone: comparing sizes would tie a compiled graph to them."""
+    """The usage of a call, from ranks alone. Comparing sizes would tie a compiled graph to them."""
     return Usage(frozenset(wanted), scalar=frozenset(i for i, shape in enumerate(shapes) if len(shape) == 0))
 
 
@@ -48,14 +48,17 @@ def _movable(task: Task) -> int:
 
 
 def _check_moving(task: Task, positions: Iterable[int]) -> None:
-    """A tangent, or a gradient from outside a `vmap`, shows on an option only once it gets here."""
+    """Refuses an option that is differentiated. Under a transform, that shows only inside the Function."""
     for position in positions:
         if position >= _movable(task):
             raise operands.option_needs_gradient(task.program, position)
 
 
 def _sum_to(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
-    """`sum_to_size` asks whether each size is 1, which a compiler cannot say of one that depends on data."""
+    """The tensor, summed to the shapes' broadcast.
+
+    `sum_to_size` alone asks whether each size is 1, which a compiler cannot say of one that depends on data.
+    """
     shape = broadcast(shapes)
     if any(isinstance(size, torch.SymInt) for size in tensor.shape):
         padded = (1,) * (tensor.dim() - len(shape)) + shape
@@ -67,7 +70,7 @@ def _sum_to(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
 
 
 def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int | None]) -> tuple[Tensor, ...]:
-    """To a graph a batch is just one more axis, in front of all that broadcast."""
+    """Runs a batch of calls. To a graph a batch is one more axis, in front of all that broadcast."""
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(tensors, batch_axes, strict=True))
     aligned = [
         tensor
@@ -79,6 +82,8 @@ def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int |
 
 
 class GradsmithPortable(torch.autograd.Function):
+    """The Function that runs a task, and runs its derivatives through itself again."""
+
     @staticmethod
     def forward(task: Task, *tensors: Tensor) -> tuple[Tensor, ...]:
         if isinstance(task.graph, Scan):

@@ -27,6 +27,8 @@ _SYMBOLIC = (torch.SymFloat, torch.SymInt)
 
 
 class _Torch(Entry):
+    """The back end for torch, with shortcuts for eager calls and for torch's tracers."""
+
     name = "torch"
     portable = autograd.PORTABLE
 
@@ -172,7 +174,7 @@ def _is_direct(program: Program, given: Sequence[Any], call: Call) -> bool:
 
 
 def _explained(call: Call) -> list[int]:
-    """Where nothing requires grad, `explain` shows what training would do."""
+    """The inputs whose gradients `explain` shows. If none requires grad, it shows what training would do."""
     return tensors.wanted(call.values) or call.tensor_inputs
 
 

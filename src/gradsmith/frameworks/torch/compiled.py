@@ -21,7 +21,7 @@ def gradsmith_op(key: str, dy: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 @torch.compiler.disable(reason="gradsmith runs this outside the graph")  # type: ignore[untyped-decorator, no-untyped-call]
 def uncompiled(function: Callable[..., Any], *args: Any) -> Any:
-    """Keeps Dynamo out of `explain`, and out of the backward of a forward that it did not compile."""
+    """Calls a function unseen by Dynamo, such as the backward of a forward that it did not compile."""
     return function(*args)
 
 

@@ -44,7 +44,10 @@ def run(call: Call, values: Sequence[Any]) -> list[Tensor]:
 
 
 def _for_onnx(graph: Graph) -> Graph:
-    """ONNX lacks four of our primitives. torch's exporters refuse them, or lose every digit near zero."""
+    """The graph without the four primitives that ONNX lacks.
+
+    torch's exporters refuse them, or lose every digit near zero.
+    """
 
     def replaced(node: Node) -> Node:
         match node.op, node.args:

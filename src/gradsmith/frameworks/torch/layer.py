@@ -1,4 +1,4 @@
-"""`gs.torch.Layer`."""
+"""`gs.torch.Layer`: an op as a torch module."""
 
 from typing import Any, NoReturn, cast
 
@@ -84,7 +84,7 @@ class Layer(nn.Module):
         return result
 
     def _is_leaf_of(self, tracer: Any) -> bool:
-        """Like a built-in, a layer stays whole in `torch.fx`, so its options and mode can still change."""
+        """Whether `torch.fx` keeps this layer whole, like a built-in, so its options can still change."""
         return type(self).forward is Layer.forward and getattr(tracer, "root", self) is not self
 
     def _as_node(self, tracer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -113,7 +113,7 @@ class Layer(nn.Module):
                 return value
             rank, definition = data[0].dim(), self.op._definition
             following = rank - 1 - axis if axis >= 0 else -1 - axis
-            if definition.step is not definition and name in definition.signature.states:
+            if definition.is_scan and name in definition.signature.states:
                 # A state lacks the time axis.
                 following = following - (self.axis % rank > axis % rank)
             return value.reshape((-1,) + (1,) * following)
@@ -137,7 +137,7 @@ class Layer(nn.Module):
 
 
 def _initial(state: Description) -> Tensor:
-    """On the CPU even where the layer is made on the meta device, and as one number if that is enough."""
+    """The first value, as one number if that is enough. It is on the CPU even for a layer made on meta."""
     value = state._value
     is_uniform = value.size > 0 and (value == value.flat[0]).all()
     return torch.tensor(value.flat[0] if is_uniform else value, dtype=torch.float64, device="cpu")

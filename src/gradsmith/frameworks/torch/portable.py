@@ -17,7 +17,7 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 def fmod(a: Tensor, b: Tensor) -> Tensor:
-    """torch 2.13's vectorised fmod gives NaN where a / b overflows, so this reduces `a` in three steps."""
+    """C's fmod, in three steps, because torch 2.13's vectorised one gives NaN where a / b overflows."""
     step = number(2.0 ** (100 if a.dtype == torch.float32 else 900), a.dtype, a.device)
     for multiple in (b * step * step, b * step):
         # C's fmod(a, inf) is `a`, but Metal's is NaN.

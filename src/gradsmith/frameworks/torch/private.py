@@ -68,7 +68,7 @@ def _allocates(empty: Any) -> bool:
 
 
 def _tells_tensors_apart(guards: Any) -> bool:
-    """A guard that let one of these through would have a kernel read it as the wrong thing."""
+    """Whether the guard refuses each tensor that a kernel would read as the wrong thing."""
     check = guards(_sample(2, 2), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     square = _sample(2, 2)
     others = square.t(), square.double(), _sample(3, 2), _sample(2, 2).requires_grad_()
@@ -137,7 +137,7 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def is_functionalizing() -> bool:
-    """Without the means to tell, torch itself refuses the general path there."""
+    """Whether `functionalize` is active. If we cannot tell, torch itself refuses our Function there."""
     return _transforms is not None and any(one.key() == _functionalize for one in _transforms() or ())
 
 
@@ -155,9 +155,10 @@ def is_recording_operators() -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, with no Python wrapper round forward or backward. Their work is not for us.
+    """`function.apply`, without torch's Python wrappers round forward and backward.
 
-    No quick trial can show that this is so in a later release, so there the wrappers stay.
+    They do nothing that a plain eager call needs. No quick trial can show that for a later release, so
+    there they stay.
     """
     if MISSING or tuple(map(int, torch.__version__.split(".")[:2])) > NEWEST_TESTED:
         return function.apply

@@ -71,7 +71,10 @@ def _runners(graph: Graph, task: Task) -> dict[object, Runner]:
 
 @per_graph
 def _key(graph: Graph, task: Task) -> tuple[str, Task]:
-    """It is never the same in two processes, so no cache on disk can confuse two scans."""
+    """The name by which a compiled graph finds a task, and the copy of the task that keeps it listed.
+
+    The name is never the same in two processes, so no cache on disk can confuse two scans.
+    """
     key, kept = f"{graph.name}-{uuid.uuid4().hex}", replace(task)
     _TASKS[key] = kept
     return key, kept

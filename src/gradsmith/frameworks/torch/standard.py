@@ -62,7 +62,7 @@ def evaluate(
 def _slopes(
     graph: Graph, fixed: Sequence[Any], position: int, compute: torch.dtype, device: torch.device
 ) -> dict[int, Tensor]:
-    """By output, leaving out those that are zero everywhere."""
+    """The slope of each output by one input, leaving out those that are zero everywhere."""
     tangent = tangents(graph, (position,))
     live = [i for i, node in enumerate(tangent.outputs) if not (node.op == "const" and node.attr == 0)]
     slopes = portable.evaluate(tangent, [*fixed, 1.0], compute, device) if live else ()

@@ -39,6 +39,8 @@ class Int:
 
 
 class Variable:
+    """A 64-bit integer that the generated code can change."""
+
     def __init__(self, code: "Code", initial: Scalar):
         self._builder = code.builder
         self._slot = code.allocate(I64)
@@ -110,7 +112,7 @@ class Code:
         self.builder.store(value, self.builder.inttoptr(_value(address), value.type.as_pointer()), align=1)
 
     def prefetch(self, address: Scalar) -> None:
-        """Any address will do, since a prefetch never faults."""
+        """Asks for an address to be cached. Any address will do, since a prefetch never faults."""
         pointer, module = I64.as_pointer(), self.function.module
         kind = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
         function = module.globals.get("llvm.prefetch.p0") or ir.Function(module, kind, "llvm.prefetch.p0")
@@ -140,7 +142,7 @@ class Code:
         return self.vector(ir.Constant(ir.VectorType(element, len(values)), list(values)))
 
     def shuffled(self, a: Vec, b: Vec, lanes: Sequence[int]) -> Vec:
-        """`lanes` counts through `a`, and on through `b`."""
+        """A vector of the chosen `lanes`, which count through `a` and on through `b`."""
         return self.vector(self.builder.shuffle_vector(a.value, b.value, self.integers(lanes).value))
 
     def halves(self, vector: Vec) -> tuple[Vec, Vec]:
@@ -168,7 +170,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> Iterator[Scalar]:
-        """`step` may be a Variable that the body sets."""
+        """A counting loop round the block. `step` may be a Variable that the body sets."""
         builder, before = self.builder, self.builder.block
         body, after = self.function.append_basic_block(), self.function.append_basic_block()
         builder.cbranch(self.test(start, "<", stop), body, after)

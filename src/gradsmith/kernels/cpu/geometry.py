@@ -31,7 +31,7 @@ class Pool(NamedTuple):
 
     @staticmethod
     def of(library: ctypes.CDLL) -> "Pool | None":
-        """Looking through a framework's own library finds the very runtime that it is linked with."""
+        """The pool of the OpenMP runtime that a framework's library is linked with, if there is one."""
         try:
             functions = (library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads)
         except AttributeError:
@@ -68,12 +68,12 @@ def word_of(slot: int, field: Field) -> int:
 
 
 def extra_word(slots: int, index: int) -> int:
-    """One of `Sizing.words`, in a kernel with so many operands."""
+    """The position in a geometry of one of `Sizing.words`, for a kernel with `slots` operands."""
     return word_of(slots, Field(0)) + index
 
 
 class Sizing(NamedTuple):
-    """What a kernel makes of a frame."""
+    """The sizes that a kernel needs in order to cover one frame."""
 
     size: int  # the flat indexes that threads share. For a scan, those of one step
     elements: int  # of the whole frame
@@ -83,6 +83,8 @@ class Sizing(NamedTuple):
 
 
 class Geometry:
+    """The array of 64-bit words that tells a kernel the sizes of one call."""
+
     def __init__(
         self,
         sizing: Sizing,

@@ -19,7 +19,8 @@ from gradsmith.kernels.runs import runs_in
 
 # Past this cost, compiling would take seconds.
 COST_LIMIT = 2000
-# What a pass that computes a statistic counts as. The threads' shares must not depend on the rest of it.
+# The cost that every pass for a statistic is given. Cost decides the threads' shares, and so the order of
+# a sum, which must be the same in forward and backward.
 _COST_OF_A_STATISTIC = 10
 
 
@@ -79,13 +80,13 @@ def _driver(graph: Graph, key: KernelKey) -> Rows | Tiles | None:
 
 @per_graph
 def _lowered(graph: Graph) -> Graph:
-    """In the primitives that have instructions."""
+    """The graph in those primitives that have instructions."""
     return lower(graph, expression.INSTRUCTIONS)
 
 
 @per_graph
 def _cost(graph: Graph) -> int:
-    """For each element."""
+    """The work for each element, roughly in instructions."""
     if isinstance(graph, Scan):
         return _cost(graph.step) + (_cost(graph.history[0]) if graph.history else 0)
     return expression.cost(_lowered(graph).outputs)

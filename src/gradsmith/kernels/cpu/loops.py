@@ -40,7 +40,7 @@ def python_api(name: str) -> int:
 
 
 def add_run(unit: Unit, key: KernelKey, body: Body, *, has_buffers: bool) -> Code:
-    """`has_buffers` says whether the body uses scratch memory of its own."""
+    """Adds the function `run`. `has_buffers` says whether the body uses scratch memory of its own."""
     work = unit.function("work", 6)
     *given, table, start, stop = work.function.args
     body(work, Part(*given), [work.word(table, position) for position in range(len(key.slots))], start, stop)

@@ -16,7 +16,7 @@ from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Kind
 
 
 class Slot(NamedTuple):
-    """What a sweep is compiled for, of one of its operands."""
+    """All that a sweep is compiled for, about one of its operands."""
 
     kind: Kind
     dtype: str = ""
@@ -51,7 +51,7 @@ class Operand(NamedTuple):
         self.code.store(address, self._coded(total).value)
 
     def _coded(self, value: Vec) -> Vec:
-        """Scratch memory starts as zeros, and this makes those stand for the neutral value."""
+        """A value to or from its form in scratch memory, whose first zeros must mean the neutral value."""
         return (
             (value.as_integer() ^ value.constant(self.neutral).as_integer()).as_float()
             if self.neutral
@@ -100,6 +100,8 @@ class Span(NamedTuple):
 
 
 class Full:
+    """The stream of an operand that has an element for each of the result's."""
+
     def __init__(self, operand: Operand, span: Span):
         self._operand = operand
         self._address = operand.address
@@ -112,11 +114,15 @@ class Full:
 
 
 class Total(Full):
+    """The stream of a scan's sum over time, to which each step adds in float64."""
+
     def write(self, index: Scalar, value: Vec) -> None:
         self._operand.gather(self._operand.code.element(self._address, index, 8), value)
 
 
 class Bits:
+    """The stream of conditions that are packed eight to a byte."""
+
     def __init__(self, operand: Operand, span: Span):
         self._code, self._lanes = operand.code, operand.lanes
         self._address = operand.address
@@ -137,7 +143,10 @@ class Bits:
 
 
 class Runs:
-    """A run is at least as long as a vector, so a vector touches one channel or two."""
+    """The stream of a broadcast operand whose elements each repeat for at least a vector's length.
+
+    A vector therefore touches one channel or two.
+    """
 
     def __init__(self, operand: Operand, span: Span):
         code = self._code = operand.code
@@ -197,7 +206,7 @@ class Runs:
 
 
 class Tiled:
-    """Runs are short, so the operand is spelled out in a tile that repeats along the result."""
+    """The stream of a broadcast operand with shorter repeats. It is spelled out in a *tile* that cycles."""
 
     def __init__(self, operand: Operand, span: Span):
         self._code, self._operand, self._real = operand.code, operand, span.real

@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Sweep:
-    """`slots` describes each input of the graph, and then each output."""
+    """The compiled loop of one graph. `slots` describes each input of the graph, and then each output."""
 
     def __init__(
         self,
@@ -59,18 +59,13 @@ class Sweep:
         is_flat: bool = False,
         ahead: Sequence[str] = (),
     ):
-        """`is_flat` promises that only the last range of all is ragged.
+        """`is_flat` promises that only the very last range may end in the middle of a vector.
 
         `ahead` has the dtypes of further addresses, after those of `slots`. The loop prefetches from these
         for a later sweep, whose jump in memory the processor could not foresee.
         """
-        self._graph, self._compute, self._slots, self._is_flat, self._ahead = (
-            graph,
-            compute,
-            slots,
-            is_flat,
-            ahead,
-        )
+        self._graph, self._compute, self._slots = graph, compute, slots
+        self._is_flat, self._ahead = is_flat, ahead
         # A statistic's order of additions must not depend on what else the graph computes.
         is_statistic = any(slot.statistic for slot in slots)
         is_long = is_statistic or cost(graph.outputs) >= _COST_OF_A_LONG_GRAPH

@@ -41,7 +41,7 @@ def library(source: Path, arguments: Sequence[str], built_for: str) -> Iterator[
 
 
 def into_cache(source: Path, arguments: Sequence[str], built_for: str) -> Path:
-    """As `library`, but it raises if the cache cannot be used."""
+    """The compiled `source` in the cache. Unlike `library`, this raises if the cache cannot be used."""
     folder = _folder(source, arguments, built_for)
     _private(folder.parent)
     return _usable(_private(folder)) or _build_under_lock(source, arguments, folder)

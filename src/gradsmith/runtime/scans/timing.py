@@ -47,7 +47,7 @@ def fitted(backend: Backend, program: Program, values: Sequence[Any]) -> tuple[P
 
 
 def with_time(backend: Backend, value: Any, axis: int) -> Any:
-    """A value with so few axes that they all follow the time axis needs none."""
+    """The value with a time axis of size 1. It needs none if all its axes follow the time axis."""
     return value[_index(None, axis)] if len(backend.sizes(backend.shape_of(value))) >= -axis else value
 
 

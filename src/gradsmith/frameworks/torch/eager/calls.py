@@ -39,12 +39,8 @@ class _Routes:
     of_vjps: dict[object, BoundRoute] = field(default_factory=dict)  # by layout
 
 
-def _routes(program: Program) -> _Routes:
-    routes: _Routes = program.memos.get(_Routes) or program.memos.setdefault(_Routes, _Routes())
-    return routes
-
-
 def why_not(checked: Call) -> str | None:
+    """Why a call cannot take this path, if it cannot."""
     if private.MISSING:
         return f"this torch has no `{private.MISSING[0]}`, which the guards of the kernels need"
     if not private.is_plain_mode():
@@ -61,7 +57,7 @@ def call(program: Program, values: tuple[Any, ...], checked: Call | None = None)
 
     Only values that have been `checked` get a new route.
     """
-    routes = program.memos.get(_Routes) or _routes(program)
+    routes = program.caches[_Routes]
     if native.MODULE and kernels_enabled() is True and not private.MISSING:
         while type(result := native.MODULE.forward(routes.of_node, values)) is bytes:
             if (route := _route(routes, _with_floats(values), checked)) is None:
@@ -115,7 +111,7 @@ def vjp(checked: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> S
     """The gradients, with no history, or None if these values are not for this path."""
     if why_not(checked) is not None:
         return None
-    routes, key = _routes(checked.program).of_vjps, layout_key(values)
+    routes, key = checked.program.caches[_Routes].of_vjps, layout_key(values)
     route = routes.get(key) or keep(routes, key, BoundRoute(checked, checked.tensor_inputs, with_bits=False))
     with torch.no_grad():
         gradients = route.gradients(dys, route.to_save(values), route.numbers(values))[1:]
@@ -127,6 +123,8 @@ def vjp(checked: Call, values: Sequence[Any], dys: Sequence[Tensor | None]) -> S
 
 
 class Gradsmith(torch.autograd.Function):
+    """The Function that follows the route of an op with one result."""
+
     # With `ctx` in forward: a Function with `setup_context` costs over twice as much a call.
     @staticmethod
     def forward(ctx: Any, route: BoundRoute, *values: Any) -> Tensor:
@@ -148,7 +146,7 @@ class Gradsmith(torch.autograd.Function):
 
 
 class GradsmithSeveral(torch.autograd.Function):
-    """The same, for an op that returns a tuple."""
+    """The Function that follows the route of an op that returns a tuple."""
 
     @staticmethod
     def forward(ctx: Any, route: BoundRoute, *values: Any) -> tuple[Tensor, ...]:

@@ -22,7 +22,7 @@ _CAN_BE_BUILT = os.name == "posix"
 
 
 def status() -> str:
-    """For `explain` and `doctor`."""
+    """Which autograd node is in use, in words for `explain` and `doctor`."""
     if MODULE is not None:
         return "the native autograd node"
     advice = " (`gradsmith build` compiles a native one, which makes small calls cheaper)"
@@ -73,7 +73,7 @@ def load(path: Path | None) -> Any:
 
 
 def _relay(function: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
-    """Backward may run while Dynamo is watching for frames to compile."""
+    """Makes the node's calls into Python. Backward may run while Dynamo is looking for frames to compile."""
     if is_dynamo_compiling():
         from gradsmith.frameworks.torch.compiled import uncompiled
 

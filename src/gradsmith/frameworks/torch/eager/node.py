@@ -15,7 +15,7 @@ from gradsmith.runtime.schedule import Loop, Runner, Schedule
 
 
 class _Step(NamedTuple):
-    """The node calls a kernel by itself. For any other step, such as a copy, it calls the `runner`."""
+    """A step, as the node reads it. It calls a kernel by itself, and the `runner` for any other step."""
 
     runner: Runner  # it also keeps the kernel and its geometry alive
     inputs: Sequence[int]
@@ -27,11 +27,15 @@ class _Step(NamedTuple):
 
 
 class _Schedule(NamedTuple):
+    """A schedule, as the node reads it."""
+
     steps: list[_Step]
     results: list[int]  # -1 for none
 
 
 class _Route(NamedTuple):
+    """A route, as the node reads it. `Route` in `node.cc` describes the fields."""
+
     forward: _Schedule
     is_tuple: bool
     needs_node: bool
@@ -43,7 +47,7 @@ class _Route(NamedTuple):
 
 
 def described(route: BoundRoute) -> _Route | None:
-    """None unless forward runs on CPU kernels."""
+    """The route for the node, or None unless its forward runs on CPU kernels."""
     planned = route.schedule()
     forward = _described(route, planned, planned.results[: len(route.route.work.outputs)])
     pairs = zip(planned.steps, forward.steps, strict=True)
@@ -75,7 +79,7 @@ class _Backward:
         self._borrowed: list[_Schedule] = []
 
     def schedule(self, values: Sequence[Any]) -> _Schedule | None:
-        """For values that are laid out like these, or None if they need `gradients`."""
+        """The schedule for values that are laid out like these, or None if they need `gradients`."""
         dys = values[: self._results]
         if all(dy is None for dy in dys):
             return None

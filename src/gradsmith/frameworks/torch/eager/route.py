@@ -20,7 +20,7 @@ from gradsmith.runtime.call import Call, Task
 from gradsmith.runtime.route import Pass, Route, Spec
 from gradsmith.runtime.schedule import Runner, Schedule, of_backward, of_pass
 
-# So many layouts of one size keep a guard each. Any more take turns.
+# The most layouts of one size that keep a guard. A further one replaces the oldest.
 RECENT_LAYOUTS = 4
 
 
@@ -56,7 +56,7 @@ class BoundRoute:
         self.backward_for = self._backwards[frozenset()].backward_for
 
     def path(self) -> str:
-        """For `explain`."""
+        """The path that the route takes and why, in words for `explain`."""
         if (reason := self.steps.why_no_kernel(self.route.forward)) is not None:
             return f"portable, because {reason}"
         path = gpu.PATH if gpu.serves(self.steps.device) else _cpu_path()
@@ -66,12 +66,12 @@ class BoundRoute:
     def gradients(
         self, dys: Sequence[Tensor | None], saved: Sequence[Tensor], numbers: Sequence[float]
     ) -> Sequence[Any]:
-        """For any number of results, of which some may have no `dy`."""
+        """Runs backward for any number of results, of which some may have no `dy`."""
         given = (*(dy for dy in dys if dy is not None), *saved)
         return self.backward(dys).backward_for(given, tuple(numbers))((*given, *numbers))
 
     def backward(self, dys: Sequence[Tensor | None]) -> "BoundBackward":
-        """For the results that have a `dy`."""
+        """The backward from those results that have a `dy`."""
         if (unused := operands.unused(dys)) not in self._backwards:
             self._backwards[unused] = BoundBackward(
                 self._task, self.route.without(unused), self.steps, self._kept
@@ -79,7 +79,7 @@ class BoundRoute:
         return self._backwards[unused]
 
     def schedule(self) -> Schedule:
-        """Forward's."""
+        """The schedule of forward."""
         return of_pass(self.route.forward, self.steps.abilities)
 
     def _first_forward(self, values: Sequence[Any]) -> Sequence[Tensor]:
@@ -102,7 +102,10 @@ class BoundBackward:
         self._recent: tuple[tuple[Callable[..., bool], bool, Runner], ...] = ()
 
     def backward_for(self, given: tuple[Tensor, ...], numbers: tuple[float, ...]) -> Runner:
-        """A hook may have handed back anything, and backward may run in any mode."""
+        """The function that runs backward on these tensors.
+
+        It is chosen anew for each call: a hook may have handed back anything, and the mode may have changed.
+        """
         if torch.is_grad_enabled() or not private.seems_plain_mode():
             return self._portable
         for are_alike, kernels, backward in self._recent:
@@ -154,7 +157,7 @@ class BoundBackward:
         return lambda values: run(mended(values))
 
     def schedule(self, values: Sequence[Any]) -> Schedule | None:
-        """For values that are laid out like these, or None if no kernel can read them as they are."""
+        """The schedule for values that are laid out like these, or None if no kernel can read them."""
         self._check_shapes(values)
         is_elsewhere = any(tensors.has_device(one) and one.device != self._steps.device for one in values)
         if is_elsewhere or any(self._odd_bits(values)):
@@ -171,7 +174,7 @@ class BoundBackward:
         return [node.is_condition and (v.dtype != torch.uint8 or not v.is_contiguous()) for node, v in pairs]
 
     def _passed_on(self, given: dict[Node, Spec]) -> Schedule | None:
-        """No steps, if the one gradient is `dy` itself. torch's own addition makes no copy either."""
+        """An empty schedule, if the one gradient is `dy` itself. torch's addition makes no copy either."""
         backward, passes = self.route.plan.backward, list(self.route.stages.values())
         if len(passes) != 1 or len(backward.dys) != 1 or passes[0].graph.outputs != backward.dys[:1]:
             return None

@@ -12,8 +12,9 @@ _GATHER = 0x0102040810204080 if sys.byteorder == "little" else 0x804020100804020
 
 
 def shape_for(frame: Frame) -> tuple[int, ...]:
-    """Bits lie in the order of the result's memory, and their rank tells which order that was.
+    """The shape of the tensor that holds the bits.
 
+    They lie in the order of the result's memory, and the rank tells which order that was.
     Checkpointing may recompute them from an input in another layout, and that must not pass unseen.
     """
     rising = sorted(frame.order)

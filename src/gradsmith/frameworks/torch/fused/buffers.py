@@ -59,12 +59,12 @@ def spec_of(value: Any) -> Spec:
 
 
 def extents(work: Pass) -> dict[int, Extent]:
-    """For the position of each tensor among the inputs."""
+    """The storage that each tensor needs, by its position among the inputs."""
     return {i: Extent.of(spec, work.label(i)) for i, spec in enumerate(work.inputs) if spec.dtype != NUMBER}
 
 
 def allocations(work: Pass) -> list[Allocation]:
-    """For each output of a pass that has been fitted to a kernel."""
+    """The allocation for each output of a pass that has been fitted to a kernel."""
     packed = bits.shape_for(work.frame)
     return [
         Allocation(packed, (1,) * len(packed), torch.uint8)

@@ -38,7 +38,7 @@ class Launch:
 
 
 def step(loop: Loop) -> Runner:
-    """Its attribute `launch` is for callers that have a quicker way to the kernel."""
+    """The function that runs a loop. Its attribute `launch` is for callers with a quicker way to run it."""
     work, count = loop.work, len(loop.inputs)
     prepared = prepare(work.graph, work.compute, work.frame, loop.reads, loop.writes, threads.pool())
     outputs = range(count, count + len(loop.outputs))

@@ -42,6 +42,8 @@ def looped(scan: Any, values: Sequence[Any], compute: torch.dtype, device: torch
 
 @dataclass(frozen=True)
 class Steps(Fused):
+    """The maker of a schedule's steps, for one device."""
+
     device: torch.device
     # As at the op's call. CUDA's backward runs on a thread of autograd's, which does not see `gs.config`.
     kernels: bool
@@ -91,7 +93,7 @@ class Steps(Fused):
         return lambda values: [portable.rounded(values[0].sum_to_size(shape), dtype).contiguous()]
 
     def _evaluate(self, loop: Loop, allocations: Sequence[Allocation], values: Sequence[Any]) -> list[Tensor]:
-        """The outputs are laid out as a kernel's would be, since the next step may be a kernel."""
+        """Runs a loop without a kernel. The outputs are laid out as a kernel's, for the step that follows."""
         work, frame, device = loop.work, loop.work.frame, self.device
         values = [
             bits.unpack(value, frame, device) if node.is_condition else value

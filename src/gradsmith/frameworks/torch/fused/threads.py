@@ -20,7 +20,7 @@ _WINDOWS_RUNTIMES = ("libiomp5md.dll", "libomp.dll")
 
 @functools.cache
 def pool() -> Pool | None:
-    """None if it cannot be found, and kernels then run on the calling thread."""
+    """torch's pool, or None if it cannot be found. Kernels then run on the calling thread."""
     if cpu.unavailable() or (library := runtime()) is None:
         return None
     from gradsmith.kernels.cpu import kmp
@@ -43,7 +43,7 @@ def runtime() -> ctypes.CDLL | None:
 
 
 def _run_serially() -> None:
-    """OpenMP's threads do not survive a fork, and the child would wait for them for ever."""
+    """Keeps a forked child to one thread. OpenMP's do not survive a fork, and it would wait for ever."""
     global count
     count = lambda: 1  # noqa: E731
 

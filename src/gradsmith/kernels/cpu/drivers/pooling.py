@@ -16,7 +16,7 @@ _LANES = 16
 
 
 def function(unit: Unit, compute: str, kind: str) -> Code:
-    """`kind` is "sum", "amax", "count", "repeat", or "size", which is "amax" of values with no sign bit."""
+    """Builds one of them. `kind` is "sum", "amax", "count", "repeat", or "size" for an amax of `abs`."""
     code, element, item = unit.function(kind, 5), STORAGE[compute], ITEM_SIZE[compute]
     source, target, size, line, group = map(code.int, code.function.args)
 
@@ -44,8 +44,7 @@ def function(unit: Unit, compute: str, kind: str) -> Code:
             value = _flipped(key).as_float()
         code.store(target + number * item, value.to(element).value)
 
-    # Short runs are mostly overhead, so the usual ones, which are equal and whole vectors, get a plainer
-    # loop.
+    # Short runs are mostly overhead, so runs that are all whole vectors of one length get a plainer loop.
     with code.builder.if_then(code.test(line % group + size % group + group % _LANES, "==", 0)):
         with code.each(0, size // group) as number:
             one_run(number * group, group, number, True)
@@ -70,7 +69,7 @@ def _folded(
     combine: Callable[[Vec, Vec], Vec],
     neutral: float,
 ) -> Vec:
-    """In one lane. Unless the run `is_whole` vectors, the first vector is the short one."""
+    """A run, combined into one lane. Unless it `is_whole` vectors, the first vector is the short one."""
     short = _LANES if is_whole else (length - 1) % _LANES + 1
     total = load(start) if is_whole else code.first_lanes(short, _LANES).select(load(start), neutral)
     total = code.fold(

@@ -43,7 +43,7 @@ class _Move(NamedTuple):
 
 
 class Rows:
-    """The steps for one block. A buffer is known by a leaf."""
+    """The driver for rows: the steps that it runs on each block. A leaf stands for each buffer."""
 
     def __init__(self, graph: Graph, key: KernelKey):
         self._graph, self._key = graph, key

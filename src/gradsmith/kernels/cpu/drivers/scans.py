@@ -38,7 +38,7 @@ _Reach = tuple[Slot, Scalar]
 
 
 class Tiles:
-    """What a scan's kernel needs, whatever the shapes."""
+    """The driver for a scan: what its kernel needs, whatever the shapes."""
 
     def __init__(self, scan: Scan, key: KernelKey):
         self.scan, self.key = scan, key
@@ -141,7 +141,7 @@ class _Driver:
         return slot, self._addresses[slot.operand or 0]
 
     def _buffer(self, address: Int, dtype: str | None = None, *, by_index: bool = False) -> _Reach:
-        """With `by_index`, for a sweep that counts from the tile's first element and not from zero."""
+        """A buffer as an operand. `by_index` is for a sweep that counts from the tile's first element."""
         dtype = dtype or self._compute
         return Slot(Kind.FULL, dtype), address - self._first * ITEM_SIZE[dtype] if by_index else address
 
@@ -183,8 +183,7 @@ class _Driver:
         ):
             kept = {state: start + self._row * chunk for state, start in self._checkpoints.items()}
             with self._code.each(0, self._chunk) as step:
-                # The first step reads this chunk's checkpoint, and the others update the next chunk's in
-                # place.
+                # The first step reads this chunk's checkpoint. The others update the next one in place.
                 now = {state: address + self._row * step.at_most(1) for state, address in kept.items()}
                 self._replay_step(at, step, now, [address + self._row for address in kept.values()])
 
@@ -314,6 +313,6 @@ class _Driver:
 
 
 def _reading(graph: Graph) -> Graph:
-    """Without the inputs that it does not read."""
+    """The graph without the inputs that it does not read."""
     read = leaves_of(graph.outputs)
     return Graph(graph.name, tuple(node for node in graph.inputs if node in read), graph.outputs)

@@ -68,8 +68,7 @@ def _transpose(
     """A rectangle in squares of the first of `sides`, and what is left of it in smaller ones."""
     (side, *smaller), (in_sequence, in_buffer) = sides, places
     index_end, step_end = (stop - (stop - start) % side for start, stop in (indexes, steps))
-    # The largest squares follow the sequence's memory. What is left has few steps, which make a poor inner
-    # loop.
+    # The largest squares follow the sequence's memory. The rest has too few steps for an inner loop.
     order = 1 if side == _SIDES[0] else -1
     outer, inner = ((indexes[0], index_end), (steps[0], step_end))[::order]
     with code.each(*outer, side) as slow, code.each(*inner, side) as fast:
@@ -88,7 +87,7 @@ def _transpose(
 
 
 def _transposed(code: Code, rows: list[Vec]) -> list[Vec]:
-    """Each round swaps the blocks off the diagonal, and the next does so within each block."""
+    """The transpose of a square. Each round swaps the blocks off the diagonal, at half the last size."""
     side = distance = len(rows)
     while distance := distance // 2:
         low = [lane + side - distance if lane & distance else lane for lane in range(side)]
