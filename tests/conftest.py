@@ -32,7 +32,7 @@ def _use_one_mindspore_thread():
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick_collections():
-    """Hides what is alive from the collector. With every framework loaded, a full collection takes a second."""
+    """Hides what is alive from the collector, which takes a second to walk every framework."""
     gc.collect()
     gc.freeze()
 
