@@ -48,7 +48,7 @@ class _MindSpore(Entry):
 
     def bind(self, definition: Definition, args: Arguments, kwargs: Keywords) -> Call:
         program, given = definition.bind(args, kwargs)
-        checked, key = _checked(program), (kernels_enabled(), *map(_key, given))
+        checked, key = program.caches[_Checked], (kernels_enabled(), *map(_key, given))
         if (call := checked.get(key)) is None:
             call = self.check(program, given)
             call = call._replace(values=[], place=fusing.why_not(call, kernels_enabled()) is None)
@@ -150,22 +150,20 @@ class _MindSpore(Entry):
 ENTRY = _MindSpore()
 
 
-def _checked(program: Program) -> dict[object, Call]:
-    """The program's calls so far, without their values.
+class _Checked(dict[object, Call]):
+    """A program's calls so far, without their values.
 
     They are not kept with its graph, which a scan shares with its step, and with scans along other axes.
     """
-    calls: dict[object, Call] = program.memos.setdefault(_checked, {})
-    return calls
 
 
 def _give_up(program: Program, error: cpu.CannotLoad) -> None:
     """Takes the whole op off its kernels, since forward and backward share one path."""
     cpu.give_up(program.graph, error)
-    for call in _checked(program).values():
+    for call in program.caches[_Checked].values():
         # A scan, or an op with reductions, runs graphs that are fitted to its calls.
         cpu.give_up(call.program.graph, error)
-    _checked(program).clear()
+    program.caches[_Checked].clear()
 
 
 def _key(value: Any) -> Any:
