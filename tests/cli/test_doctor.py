@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 
 from gradsmith.tools.doctor import self_test
-from tests.processes import MAIN_PYTHON, MXNET_PYTHON
+from tests.processes import MAIN_PYTHON, MXNET_PYTHON, ROOT
 
 
 def doctor(python, **env):
@@ -29,9 +29,12 @@ def test_every_framework_of_the_main_environment_passes():
     assert {"GPU", "CPU kernels"} <= parts.keys()
 
 
-def test_a_framework_that_fails_to_import_is_named_and_the_rest_still_run(tmp_path):
+def test_a_framework_that_fails_to_import_is_named_and_the_rest_still_run(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "numpy.py").write_text("raise ImportError('a file of the current folder')")
+    monkeypatch.chdir(tmp_path / "project")
     (tmp_path / "jax.py").write_text("raise ImportError('a broken install')")
-    code, parts = doctor(MXNET_PYTHON, PYTHONPATH=str(tmp_path))
+    code, parts = doctor(MXNET_PYTHON, PYTHONPATH=os.pathsep.join([str(tmp_path), str(ROOT / "src")]))
     assert (code, passed(parts)) == (1, {"numpy", "mxnet"})
     assert (parts["jax"]["outcome"], parts["jax"]["detail"]) == ("FAILED", "ImportError: a broken install")
 

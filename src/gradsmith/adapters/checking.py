@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradsmith.adapters.models import Array
-from gradsmith.adapters.undo import Undo, refill
+from gradsmith.adapters.undo import Undo
 from gradsmith.errors import GradsmithError
 from gradsmith.language.introspection import read_signature
 from gradsmith.language.kinds import FRAMEWORKS
@@ -172,7 +172,9 @@ def isolate(
     memo = {**stand_ins, **{id(layer): layer for layer in layers}}
     for layer in layers:
         attributes: dict[str, Any] = layer.__dict__
-        undo.callback(refill, attributes, dict(attributes))
+        # The actions run last to first. They cost less than a search for what has changed.
+        undo.callback(attributes.update, dict(attributes))
+        undo.callback(attributes.clear)
         for name in attributes.keys() - built_in:
             attributes[name] = _copied(attributes[name], memo)
         for name in tables:

@@ -390,6 +390,9 @@ FAULTY = {
         "beside a step, in an op": case(
             gs.op(lambda x: (x > 0, x * x)).with_grad(lambda dy, x: dy[0] + dy[1] * x)
         ),
+        "beside a step, in a function": case(
+            lambda x: several(lambda x: (step(x), x * x), lambda dy, x: dy[0] + dy[1] * x).apply(x), X
+        ),
         "beside a copy": case(several(lambda x: (2 * x, x.clone()), lambda dy, x: dy[0] + dy[1]), X),
         "one result beyond 20": case(
             several(lambda x: (2 * x, x.sin()), lambda dy, x: 2 * dy[0] * (x < 20) + dy[1] * x.cos()), X

@@ -420,6 +420,10 @@ SOUND = {
     "step behind a closed gate": case(
         lambda x, gate: x + gate * (x + (x.round() - x).detach()), X, torch.zeros(4)
     ),
+    "one result with a domain": case(
+        several(lambda x: (2 * x, x.log()), lambda dy, x: 2 * dy[0] + dy[1] / x), X
+    ),
+    "loss that detaches": case(lambda x: (Sign.apply(x), (x - 0.5 * x.detach()).square()), X),
     "scan with a rule": case(neuron_with_a_rule(0.9)),
     "scan with its state": case(
         neuron(gs.ops.spike_atan), X.numpy(), kwargs={"v": Y[0].numpy(), "return_state": True}

@@ -164,6 +164,15 @@ def test_a_checkpoint_of_the_users_own_is_sound(how):
     assert all(one.grad is None for one in model.parameters())
 
 
+def test_an_op_under_vmap_is_listed_as_not_checked():
+    nests = gs.op(lambda x: 2 * faulty.WRONG_TANH(x))
+    report = gs.audit(around(apply(torch.vmap(lambda x: nests(sound.Spike.apply(x, 2.0))))), X)
+    assert [(one.code, one.where) for one in report.findings] == [
+        ("incomplete", "Spike"),
+        ("incomplete", "<lambda>"),
+    ]
+
+
 def test_a_model_with_no_custom_op_gets_a_note():
     inner = Net(lambda self, x: checkpoint(self.a, x, use_reentrant=True), a=sound.HooksItsBackward())
     model = around(inner, gs.torch.Layer(gs.ops.sign_ste), nn.LazyLinear(50))

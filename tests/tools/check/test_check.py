@@ -244,6 +244,7 @@ def test_a_report_prints_and_saves_what_was_compared(tmp_path):
         (lambda: gs.check(sound.LowerBound, X), "missing a required argument: 'bound'"),
         (lambda: gs.check(sound.Sign, 0.5), "no float tensor"),
         (lambda: gs.check(sound.Sign, X.cfloat()), "complex"),
+        (lambda: gs.check(sound.Sign, X.to("meta")), "no values that can be read"),
         (lambda: gs.check(nn.Linear), r"`Linear\(\)` cannot be built"),
         (lambda: gs.check(nn.LazyLinear(2), X), "has no values yet"),
         (lambda: gs.check(lambda x: x.view(7, 11)), "No examples could be made up"),

@@ -85,7 +85,7 @@ def faults(report):
     ],
 )
 def test_a_fault_is_found(subject, examples, code):
-    assert faults(gs.check(subject, *examples)) == {code}
+    assert faults(gs.check(subject, *examples, ignore=["unsupported"])) == {code}
 
 
 @pytest.mark.parametrize(

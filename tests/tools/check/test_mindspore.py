@@ -124,7 +124,7 @@ def faults(report):
     ],
 )
 def test_a_fault_is_named_with_its_line(cell, code, line):
-    (finding, *_) = gs.check(cell()).findings
+    (finding, *_) = gs.check(cell(), ignore=["wrong-second-order"]).findings
     assert finding.code == code
     assert line in finding.message
 

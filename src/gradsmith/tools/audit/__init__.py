@@ -94,7 +94,8 @@ def _hand_written(part: Part, framework: str, bench: Bench) -> Iterator[Part]:
         return
     try:
         subject = sampling.whole(part, framework, bench)
-    except GradsmithError:  # it has no float tensor
+    except GradsmithError:
+        yield part  # to be listed as not checked
         return
     for inner in nesting.contents_of(subject, bench).parts:
         yield from _hand_written(inner, framework, bench)
@@ -186,8 +187,10 @@ def _check(
     name = name_of(part.call.op)
     examination = stages.examine_part(part, framework, bench, outer)
     if examination is None:
-        message = f"`{name}` gets no real float tensor, so it is not checked."
-        report.note("incomplete", name, message, "Nothing, unless gradients flow through it.", outer)
+        message = "It is not checked: it gets no real float tensor, or one without values, as under `vmap`."
+        report.note(
+            "incomplete", name, message, "If gradients flow through it, pass it to `gs.check`.", outer
+        )
         return
     found = examination.findings.found
     # An op that only prepares the data needs no backward.

@@ -1,8 +1,8 @@
 """`gs.check`: finds the faults in an op that was written by hand, in any framework.
 
 `opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `stages` runs the
-searches in `faults/`, which work on NumPy arrays. It repeats some of them on the ops inside the subject,
-which `rule_calls` and `parts/` find.
+searches in `faults/`, which work on NumPy arrays. `first_order` repeats some of them on the ops inside the
+subject, which `rule_calls` and `parts/` find.
 """
 
 import time

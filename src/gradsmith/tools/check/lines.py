@@ -33,7 +33,9 @@ class Lines:
         self.start = self._array.ravel()[elements]
         run = subject.run(probe)
         self._values = run.values
-        self.dy = np.ones(run.values.size) if self.is_wide else weights(run.values.size) * run.live
+        # Outside its domain a result has no slope, though its rule may give a number.
+        used = run.live & np.isfinite(run.values)
+        self.dy = np.ones(run.values.size) if self.is_wide else weights(run.values.size) * used
         self._mask = mask
         if mask is not None:
             self.dy = self.dy * mask

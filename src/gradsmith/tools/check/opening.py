@@ -242,7 +242,12 @@ def _placed(value: Any, name: str, adapter: Checker, slots: list[TensorSlot]) ->
         is_too_wide = value.dtype == np.float64 and "float64" not in adapter.dtypes
         slots.append(_slot(name, "float32" if is_too_wide else value.dtype.name, value, False))
     elif adapter.is_tensor(value):
-        slot = _slot(name, adapter.dtype_of(value), adapter.array(value), adapter.requires_grad(value))
+        if (values := adapter.to_numpy(value)) is None:
+            raise GradsmithError(
+                f"`{name}` has no values that can be read, as on the meta device or under `vmap`.\n"
+                f"Pass an ordinary tensor."
+            )
+        slot = _slot(name, adapter.dtype_of(value), values, adapter.requires_grad(value))
         slots.append(slot._replace(like=value))
     else:
         return value

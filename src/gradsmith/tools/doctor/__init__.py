@@ -70,10 +70,11 @@ def examined(name: str) -> list[Row]:
     """The rows of one framework's self-test."""
     if importlib.util.find_spec(name) is None:
         return [Row(name, "", "", f"not installed; it is the extra `{name}`{where_offered(name)}")]
-    code = "import sys, gradsmith.tools.doctor.self_test as one; one.main(sys.argv[1])"
+    # With this process's path, since `-c` would let a file in the current folder hide a package.
+    code = f"import sys; sys.path[:] = sys.argv[2:]; import {Row.__module__} as one; one.main(sys.argv[1])"
     try:
         result = subprocess.run(
-            [sys.executable, "-c", code, name],
+            [sys.executable, "-c", code, name, *sys.path],
             capture_output=True,
             text=True,
             errors="replace",

@@ -17,7 +17,6 @@ from gradsmith.tools.check.subject import SlotRef, Subject
 from gradsmith.tools.lift import parameters, resizing
 from gradsmith.tools.lift.exploring import Traced
 from gradsmith.tools.lift.parameters import OpParameter
-from gradsmith.tools.model import nested
 
 
 class Differs(Inexpressible):
@@ -94,7 +93,7 @@ class Verifier(NamedTuple):
         reference = self._reference(subject)
         self._compare(subject, reference)
         for index in range(count if (count := len(self.traced.values)) > 1 else 0):
-            self._compare(_picking(subject, index), _picking(reference, index))
+            self._compare(replace(subject, result=index), replace(reference, result=index))
 
     def _compare(self, subject: Subject, reference: Subject) -> None:
         doubts = self.traced.notes.unseen + self.traced.notes.doubts
@@ -131,23 +130,6 @@ class Verifier(NamedTuple):
             slots=tuple(slots),
             layers=(),
         )
-
-
-def _picking(subject: Subject, index: int) -> Subject:
-    """The subject with one of its results."""
-    call, op = subject.opened.call, subject.opened.forward
-    if isinstance(op, Op):
-
-        def function(*args: Any, **kwargs: Any) -> Any:
-            return op(*args, **kwargs)[index]
-
-        function.__signature__ = op._definition.function.__signature__  # type: ignore[attr-defined]
-        return replace(subject, opened=subject.adapter.open(Op(function)))
-
-    def picked(*args: Any, **kwargs: Any) -> Any:
-        return list(nested.leaves(call(*args, **kwargs), subject.adapter.tensor_type).values())[index]
-
-    return replace(subject, opened=subject.opened._replace(call=picked))
 
 
 def _moved(value: Any, factor: float, step: int) -> Any:

@@ -1,6 +1,8 @@
 """Faults that show at large, tiny and tied values, in other dtypes, and with NaN."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from gradsmith.tools.check.findings import Findings, Spot, located, number, show
 from gradsmith.tools.check.opening import Reference
 from gradsmith.tools.check.probes import HALF_RANGE, Probes
 from gradsmith.tools.check.runs import Failure, Probe, ProbeRun, weights
+from gradsmith.tools.check.subject import Subject
 
 # A steeper slope may overflow on its way, in sound code.
 _STEEPEST = {"float16": 250.0, "bfloat16": 1e15, "float32": 1e15, "float64": 1e100}
@@ -51,6 +54,8 @@ def _examine(probes: Probes, probe: Probe, run: ProbeRun, slot: int, findings: F
         suspects &= np.isfinite(run.values)
     elif not np.isfinite(run.values).all():
         return
+    if subject.result is not None:
+        suspects &= _all_results_are_finite(subject, probe, suspects.size)
     (elements,) = np.nonzero(suspects)
     elements = elements if slot in probe.wide else elements[:_EXAMINED]
     # The same numbers, in a dtype that can tell a slope.
@@ -77,6 +82,14 @@ def _examine(probes: Probes, probe: Probe, run: ProbeRun, slot: int, findings: F
     findings.add(
         "nonfinite-grad", rule_line(subject, run.seen), message, fix, about=slot, at=Spot(probe, slot, index)
     )
+
+
+def _all_results_are_finite(subject: Subject, probe: Probe, size: int) -> Array | bool:
+    """Where that holds for the unused results too. Their dy of zero times infinity is NaN in any rule."""
+    run = replace(subject, result=None).run(probe)
+    is_finite = np.isfinite(run.values)
+    is_elementwise = all(math.prod(shape) == size for shape in run.shapes)
+    return np.asarray(is_finite.reshape(-1, size).all(0)) if is_elementwise else bool(is_finite.all())
 
 
 def check_values(probes: Probes, findings: Findings) -> None:
