@@ -41,6 +41,7 @@ def differing(large: Shape, small: Shape) -> tuple[int, ...]:
 
 
 def spans(large: Shape, small: Shape) -> Spans:
+    """The ranges of flat strides over which `small` is repeated to fill `large`, with neighbours merged."""
     found: Spans = []
     stride = 1
     for size, part in zip_longest(reversed(large), reversed(small), fillvalue=1):

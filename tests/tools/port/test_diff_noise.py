@@ -74,6 +74,11 @@ PAIRED = {
     "from gs.normal": (add_normal, gaussian, lambda x: x + 0.31 * torch.randn_like(x)),
     "MindSpore gs.normal": (gaussian, Cell(add_normal), Cell(lambda x: add_normal(x, size=0.29))),
     "dropout": (nn.Dropout(0.3), lambda x: x * (torch.rand_like(x) > 0.3) / 0.7, nn.Dropout(0.32)),
+    "a selection": (
+        lambda x: x[torch.rand_like(x) < 0.3],
+        lambda x: x[torch.rand_like(x) > 0.7],
+        lambda x: x[torch.rand_like(x) > 0.68],
+    ),
     "the GPU's dropout": (nn.Dropout(0.3), lambda x: torch.native_dropout(x, 0.3, True)[0], coin),
     "Gumbel": (
         nn.functional.gumbel_softmax,

@@ -118,8 +118,13 @@ class Examiner:
         if trial.noise.is_paired and not any(call.random for call in trial.parts):
             outcome = self._judged(trial)
             for mirrored in () if outcome.is_forward_ok else _mirrorings(trial.noise.count):
-                if (other := self._judged(self._run(conditions._replace(mirrored=mirrored)))).is_forward_ok:
-                    return other
+                other = self._run(conditions._replace(mirrored=mirrored))
+                # Looking for excuses takes nine more trials, and the right mirroring comes much closer.
+                is_closer = (
+                    _errors(Outcome(other, judged(other.readings, lambda nudge: []))) < _errors(outcome) / 2
+                )
+                if is_closer and (closer := self._judged(other)).is_forward_ok:
+                    return closer
             if outcome.is_forward_ok or not trial.noise.is_reshaped:
                 return outcome
         if trial.misfits:
@@ -150,7 +155,8 @@ class Examiner:
 
 
 def _errors(outcome: Outcome | Exception) -> float:
-    if isinstance(outcome, Exception):
+    """A measure of how wrong the results are, by which two outcomes of one call are ranked."""
+    if isinstance(outcome, Exception) or outcome.trial.misfits:
         return math.inf
     return sum(one.error * one.wrong for one in outcome.wrong if one.reading.kind == "forward")
 
