@@ -55,6 +55,26 @@ def ways(function):
     return {"Python": in_python(function), "native": function}
 
 
+class Empty(torch.autograd.Function):
+    """The least that an op in Python can cost: it saves its input and allocates, and computes nothing."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return torch.empty_like(*ctx.saved_tensors)
+
+
+def floor():
+    inputs, dy = [torch.zeros(SHAPES["1K"], requires_grad=True)], torch.zeros(SHAPES["1K"])
+    functions = {"relu": torch.relu, "empty": Empty.apply}
+    timings = timing.measure({name: both_ways(chained(one), inputs, dy) for name, one in functions.items()})
+    print(f"A Function that computes nothing: {timings['empty'].median / timings['relu'].median:.2f} x relu")
+
+
 def per_form():
     bound, weight = torch.zeros(1), torch.ones(16, 1, 1, requires_grad=True)
     forms = {
@@ -122,5 +142,6 @@ def first_call():
 if __name__ == "__main__":
     first_call()
     per_form()
+    floor()
     per_call()
     new_shape()
