@@ -28,9 +28,10 @@ options=(-q -W ignore::DeprecationWarning)
 
 environment core "$(python_of 3.10)" $(oldest dependencies torch plot) tensorboard
 "$bin/gradsmith" --help > /dev/null
+# The one test that is left out needs JAX and TensorFlow.
 "$bin/pytest" "${options[@]}" --frameworks numpy,torch tests/{compiler,language,ops,kernels/cpu,frameworks/numpy} \
   tests/conformance/test_{calls,catalogue,formats}.py tests/frameworks/torch/test_{kernels,targets}.py \
-  tests/cli/test_{check,show,targets}.py \
+  tests/cli/test_{check,show,targets}.py -k 'not every_op_of_the_file' \
   tests/tools/{test_report,port/test_record,watch/test_run}.py
 
 # JAX needs a later Python and NumPy. torch 2.10 is the release that brings the oldest Triton.

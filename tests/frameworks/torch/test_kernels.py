@@ -325,7 +325,7 @@ def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
     op = fresh_prelu()
     for size in range(2, 600):
         op(torch.ones(size), 0.5)
-    cache = vars(eager._routes(op._definition.bind((1.0, 1.0), {})[0]))
+    cache = vars(op._definition.bind((1.0, 1.0), {})[0].caches[eager._Routes])
     assert max(len(value) for value in cache.values() if isinstance(value, dict)) <= 256
     assert len(compiled) == 1
 

@@ -105,7 +105,8 @@ class Watcher(models.Interceptor, adapters.Watcher):
     def is_muting(self, node: Any) -> bool:
         # No hook packs a Python number, so reading one unpacks nothing.
         saved = getattr(node, "_raw_saved_other", None) if type(node).__name__ == "MulBackward0" else None
-        if saved is None or saved.unpack_hook is not None or node.next_functions[1][0] is not None:
+        # torch 2.9 cannot tell whether a hook has packed it, and unpacking could run a checkpoint again.
+        if getattr(saved, "unpack_hook", True) is not None or node.next_functions[1][0] is not None:
             return False
         with suppress(RuntimeError):  # It has been freed, or modified.
             other = node._saved_other
