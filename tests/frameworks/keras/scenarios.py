@@ -1,5 +1,6 @@
 """What has to work on each of Keras's backends. A process has one, so this runs in three."""
 
+import tempfile
 from pathlib import Path
 
 import keras
@@ -8,6 +9,7 @@ import pytest
 
 import gradsmith as gs
 import gradsmith.keras
+from tests.frameworks.coupled import V, W, arrays, assert_all_close, leaky, normed, polar
 
 PINNED = Path(__file__).parents[2] / "fixtures" / "keras" / "release-0.1.keras"
 X = np.random.default_rng(0).standard_normal((16, 3), np.float32)
@@ -134,10 +136,31 @@ def an_op_takes_a_variable_beside_a_tensor():
     assert trainer(frozen)() == -1
 
 
+def a_model_with_a_scan_fits_and_loads():
+    x, state = keras.Input((None, 4)), keras.Input((4,))
+    y, last = gs.keras.Layer(leaky, w=gs.Param(W, axis=-1), return_state=True)(x, state)
+    y = gs.keras.Layer(normed, w=gs.Param(W, axis=-1))(y)
+    model = keras.Model([x, state], [*polar(y, 0.5), last, leaky(x, 0.5, v=last)])
+    assert [one.shape for one in model.outputs] == [(None, None, 4)] * 2 + [(None, 4), (None, None, 4)]
+    data = arrays()[0], np.tile(V, (4, 1))
+    y, last = leaky(data[0], W, data[1], return_state=True)
+    expected = [*polar(normed(y, W), 0.5), last, leaky(data[0], 0.5, last)]
+    assert_all_close(model.predict(data, verbose=0), expected)
+    model.compile(keras.optimizers.SGD(0.01), ["mse"] * 4)
+    losses = model.fit(data, [one * 0 for one in expected], epochs=3, verbose=0).history["loss"]
+    assert losses[2] < losses[0]
+    assert all((keras.ops.convert_to_numpy(weight) != W).all() for weight in model.trainable_weights)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.keras")
+        loaded = keras.saving.load_model(f"{folder}/model.keras")
+    assert_all_close(loaded.predict(data, verbose=0), model.predict(data, verbose=0))
+
+
 def run_all(folder):
     an_op_takes_a_variable_beside_a_tensor()
     training_follows_the_rule_and_the_options()
     a_callback_changes_an_option_or_is_told_how()
     each_step_draws_new_noise()
+    a_model_with_a_scan_fits_and_loads()
     fit_and_save(Path(folder))
     return load_others(Path(folder))

@@ -5,40 +5,7 @@ import numpy as np
 
 import gradsmith as gs
 from tests.frameworks import coupled
-from tests.frameworks.coupled import V, W, arrays, assert_all_close, leaky, normed, polar
-from tests.processes import run_python
-
-
-def a_model_fits_and_loads(folder):
-    x, state = keras.Input((None, 4)), keras.Input((4,))
-    y, last = gs.keras.Layer(leaky, w=gs.Param(W, axis=-1), return_state=True)(x, state)
-    y = gs.keras.Layer(normed, w=gs.Param(W, axis=-1))(y)
-    model = keras.Model([x, state], [*polar(y, 0.5), last, leaky(x, 0.5, v=last)])
-    assert [one.shape for one in model.outputs] == [(None, None, 4)] * 2 + [(None, 4), (None, None, 4)]
-    data = arrays()[0], np.tile(V, (4, 1))
-    y, last = leaky(data[0], W, data[1], return_state=True)
-    expected = [*polar(normed(y, W), 0.5), last, leaky(data[0], 0.5, last)]
-    assert_all_close(model.predict(data, verbose=0), expected)
-    model.compile(keras.optimizers.SGD(0.01), ["mse"] * 4)
-    losses = model.fit(data, [one * 0 for one in expected], epochs=3, verbose=0).history["loss"]
-    assert losses[2] < losses[0]
-    assert all((keras.ops.convert_to_numpy(weight) != W).all() for weight in model.trainable_weights)
-    model.save(f"{folder}/model.keras")
-    loaded = keras.saving.load_model(f"{folder}/model.keras")
-    assert_all_close(loaded.predict(data, verbose=0), model.predict(data, verbose=0))
-
-
-def test_a_functional_model_fits_and_loads_on_each_backend(tmp_path):
-    a_model_fits_and_loads(tmp_path)
-    code = """
-        import sys
-        sys.modules["tensorflow"] = None
-        from tests.frameworks.keras.test_coupled import a_model_fits_and_loads
-        a_model_fits_and_loads(sys.argv[1])
-        print("ok")
-        """
-    for backend in ("jax", "torch"):
-        assert run_python(code, tmp_path, env={"KERAS_BACKEND": backend}).split() == ["ok"]
+from tests.frameworks.coupled import V, W, arrays, assert_all_close, leaky, polar
 
 
 def test_a_first_state_lines_up_with_the_data():
