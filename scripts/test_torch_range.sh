@@ -5,7 +5,7 @@ source "$(dirname "$0")/environments.sh"
 oldest=$(sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$/\1/p' pyproject.toml)
 [ $# != 0 ] || set -- tests/frameworks/torch tests/conformance \
   tests/tools/check/test_{check,corpus}.py tests/tools/{lift,models} \
-  tests/tools/port/test_{diff,diff_causes,diff_context,record}.py \
+  tests/tools/port/test_{diff,record}.py \
   tests/tools/watch/test_{calls,findings,run,statistics,unchanged}.py
 
 for release in ${RELEASES:-"$oldest" newest}; do

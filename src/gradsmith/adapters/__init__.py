@@ -1,7 +1,7 @@
 """The protocols that a framework may implement for the tools, and the lookup that finds its implementations.
 
 An adapter is a class that implements one of them, in a file of `frameworks/<name>/tools/`. Each is optional,
-and a tool supports the frameworks that have its file: see the `Part`s at the end. Write one as
+and a tool supports the frameworks that have its file: see the `AdapterKind`s at the end. Write one as
 
     @final
     class Watcher(models.Interceptor, adapters.Watcher): ...
@@ -413,7 +413,7 @@ class Machine(Protocol):
 _Adapter = TypeVar("_Adapter")
 
 
-class Part(Generic[_Adapter]):
+class AdapterKind(Generic[_Adapter]):
     """One kind of adapter: the file of a framework's `tools/` that holds it, and its class's name."""
 
     def __init__(self, file: str, name: str):
@@ -434,10 +434,10 @@ def model_name(framework: str) -> str:
     return str(dispatch.load(framework, "tools").MODEL_NAME)
 
 
-CHECKER = Part[Checker]("checking", "Checker")
-WATCHER = Part[Watcher]("watching", "Watcher")
-REPLAYER = Part[Replayer]("replaying", "Replayer")
-RECORDER = Part[Recorder]("recording", "Recorder")
-LIFTER = Part[Lifter]("lifting", "Lifter")
-FUSER = Part[Fuser]("fusing", "Fuser")
-MACHINE = Part[Machine]("machine", "Machine")
+CHECKER = AdapterKind[Checker]("checking", "Checker")
+WATCHER = AdapterKind[Watcher]("watching", "Watcher")
+REPLAYER = AdapterKind[Replayer]("replaying", "Replayer")
+RECORDER = AdapterKind[Recorder]("recording", "Recorder")
+LIFTER = AdapterKind[Lifter]("lifting", "Lifter")
+FUSER = AdapterKind[Fuser]("fusing", "Fuser")
+MACHINE = AdapterKind[Machine]("machine", "Machine")

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from gradsmith.compiler.graph import Graph
 
-Arguments = ParamSpec("Arguments")
+Rest = ParamSpec("Rest")
 Key = TypeVar("Key")
 T = TypeVar("T")
 _KEPT = 256
 
 
 def per_graph(
-    function: Callable[Concatenate[Graph, Arguments], T],
-) -> Callable[Concatenate[Graph, Arguments], T]:
+    function: Callable[Concatenate[Graph, Rest], T],
+) -> Callable[Concatenate[Graph, Rest], T]:
     """Like `functools.cache`, for a function of a graph and positional arguments, but freed with the graph.
 
     Two threads may both compute a result. Both get the one that is kept, so a result lives as long as its
@@ -23,14 +23,14 @@ def per_graph(
     """
 
     @functools.wraps(function)
-    def remembered(graph: Graph, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> T:
+    def remembered(graph: Graph, /, *args: Rest.args, **kwargs: Rest.kwargs) -> T:
         assert not kwargs
         key = function, args
         if key not in graph.memos:
             graph.memos.setdefault(key, function(graph, *args, **kwargs))
         return graph.memos[key]  # type: ignore[return-value]
 
-    return cast("Callable[Concatenate[Graph, Arguments], T]", remembered)
+    return cast("Callable[Concatenate[Graph, Rest], T]", remembered)
 
 
 class OnePerClass(dict[type, object]):

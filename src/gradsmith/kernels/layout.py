@@ -23,8 +23,8 @@ class Kind(enum.Enum):
     BITS = "one bit for each element of the result, lowest first"
     NUMBER = "a Python float"
     SCALAR = "one element"
-    RUNS = "broadcast, with each element used at least MAX_LANES times in a row"
-    TILED = "broadcast, in shorter runs"
+    REPEATED = "broadcast, with each element used at least MAX_LANES times in a row"
+    TILED = "broadcast, with shorter repeats"
     # In a scan, the kinds above describe one step, and these are further ones.
     SEQUENCE = "one element for each of every step's"
     UNREAD = "an input that only gives the scan its shape"
@@ -104,5 +104,5 @@ class Frame(NamedTuple):
                 finished = True
         if channels == self.size:
             return Access(Kind.FULL, dtype)
-        kind = Kind.SCALAR if channels == 1 else Kind.RUNS if inner >= MAX_LANES else Kind.TILED
+        kind = Kind.SCALAR if channels == 1 else Kind.REPEATED if inner >= MAX_LANES else Kind.TILED
         return Access(kind, dtype, channels, inner)

@@ -21,7 +21,7 @@ _MOST_TRACES = 128
 
 
 class _Shortcut(NamedTuple):
-    """The quick way to sort the arguments of calls with one `Form`, and the programs that they have had."""
+    """The quick way to sort the arguments of calls with the same `Positions`, and their programs."""
 
     defaults: tuple[Any, ...]
     operands: Callable[[tuple[Any, ...]], tuple[Any, ...]]
@@ -126,8 +126,8 @@ class Definition:
         program = self.program(fixed)
         if by_default and not self.signature.has_array_default:
             self._by_default = program, scalars
-        elif (form := self.signature.form(len(args), kwargs)) is not None:
-            new = _Shortcut(form.defaults, picker(form.operands), picker(form.fixed), {})
+        elif (at := self.signature.positions(len(args), kwargs)) is not None:
+            new = _Shortcut(at.defaults, picker(at.operands), picker(at.fixed), {})
             shortcut = keep(self._shortcuts, key, self._shortcuts.get(key, new))
             keep(shortcut.programs, shortcut.fixed(args + named), program)
         return program, inputs + scalars

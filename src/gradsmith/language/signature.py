@@ -22,7 +22,7 @@ _PLAIN_OPTIONS = (float, int, bool, str, type(None))
 Fixed = tuple[tuple[type, Any] | None, ...]
 
 
-class Arguments(NamedTuple):
+class SortedArguments(NamedTuple):
     """A call's arguments, sorted by their role."""
 
     inputs: tuple[Any, ...]
@@ -30,7 +30,7 @@ class Arguments(NamedTuple):
     fixed: Fixed
 
 
-class Form(NamedTuple):
+class Positions(NamedTuple):
     """Where the values lie in calls that are written alike: as many by position, and the same keywords.
 
     The positions count in the positional arguments, then the keywords' values, then `defaults`.
@@ -85,7 +85,7 @@ class Signature:
     def __str__(self) -> str:
         return ", ".join([*self.inputs, *(["*", *self.options] if self.options else [])])
 
-    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> SortedArguments:
         given = {**self.defaults, **kwargs}
         if len(given) > len(self.defaults):
             self.check_known(kwargs)
@@ -112,13 +112,13 @@ class Signature:
             else:
                 fixed.append(None)
                 scalars.append(value)
-        return Arguments(tuple([given[name] for name in self.inputs]), tuple(scalars), tuple(fixed))
+        return SortedArguments(tuple([given[name] for name in self.inputs]), tuple(scalars), tuple(fixed))
 
-    def form(self, count: int, kwargs: Mapping[str, Any]) -> Form | None:
-        """The form of a call that `bind` has accepted, with `count` positional arguments and these keywords.
+    def positions(self, count: int, kwargs: Mapping[str, Any]) -> Positions | None:
+        """The positions in a call that `bind` has accepted, which has `count` positional arguments.
 
-        It holds for every call whose keywords have the same types. It is None if an option needs a look at
-        each value, as an array does. An int that is given for a float option is passed on as an int.
+        They hold for every call whose keywords have the same types. There are none if an option needs a look
+        at each value, as an array does. An int that is given for a float option is passed on as an int.
         """
         names = [*self.inputs[:count], *kwargs]
         left = [name for name in self.defaults if name not in names]
@@ -127,7 +127,7 @@ class Signature:
             return None
         scalars = [name for name, value in given.items() if type(self.option(name, value)) is float]
         place = [*names, *left].index
-        return Form(
+        return Positions(
             tuple(self.option(name, given[name]) if name in given else self.defaults[name] for name in left),
             [place(name) for name in (*self.inputs, *scalars)],
             [place(name) for name in kwargs if name in given and name not in scalars],

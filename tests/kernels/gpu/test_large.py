@@ -22,7 +22,7 @@ def untouched(length, dtype):
 
 def test_the_last_program_reaches_the_last_elements(monkeypatch):
     x, weight = leaf("x"), leaf("weight")
-    full, channels = Access(Kind.FULL, "float16"), Access(Kind.RUNS, "float32", 2, RUN)
+    full, channels = Access(Kind.FULL, "float16"), Access(Kind.REPEATED, "float32", 2, RUN)
     data, weights = untouched(2 * RUN, torch.float16), torch.tensor([1.0, 4.0])
     data[-3:] = -0.5
 
@@ -31,7 +31,7 @@ def test_the_last_program_reaches_the_last_elements(monkeypatch):
         kernel = Kernel(Graph("large", (x, weight), (result,)), grid.key)
         last = interpreter.TensorHandle(np.array([grid.programs - 1], np.int32), tl.int32)
         monkeypatch.setattr(interpreter.InterpreterBuilder, "create_get_program_id", lambda *axis: last)
-        if access.kind is Kind.RUNS:
+        if access.kind is Kind.REPEATED:
             output = torch.zeros(grid.partial_shape(access))
         else:
             output = (

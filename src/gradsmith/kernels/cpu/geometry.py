@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from gradsmith.kernels.layout import ITEM_SIZE, MAX_LANES, Access, Kind
 
-# The float64 partial sums that a thread keeps for each channel of a gradient that comes in runs.
+# The float64 partial sums that a thread keeps for each channel of a REPEATED gradient.
 SUM_LANES = 8
 CACHE_LINE = 64
 # The kinds of output that are summed.
-SUMMED = (Kind.SCALAR, Kind.RUNS, Kind.TILED)
+SUMMED = (Kind.SCALAR, Kind.REPEATED, Kind.TILED)
 # A shorter tile is repeated, so that a vector never overlaps the sums that the last few have just stored.
 _SHORTEST_TILE = 4 * MAX_LANES
 # Threads pay from about this much work: 32K elements of a mask op, or 8K of mish.

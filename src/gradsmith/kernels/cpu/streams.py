@@ -96,7 +96,7 @@ class Span(NamedTuple):
     part: Scalar
     start: Scalar
     real: Vec  # the lanes that are not padding
-    is_flat: bool  # whether padding only ever follows the end of the last run
+    is_flat: bool  # whether padding only ever follows the very last element
 
 
 class Full:
@@ -142,7 +142,7 @@ class Bits:
         self._code.store(self._at(index), self._code.builder.bitcast(value.value, ir.IntType(self._lanes)))
 
 
-class Runs:
+class Repeated:
     """The stream of a broadcast operand whose elements each repeat for at least a vector's length.
 
     A vector therefore touches one channel or two.
@@ -231,13 +231,13 @@ class Tiled:
         )
 
 
-# A scalar's gradient is summed as a single run.
-STREAMS: dict[Kind, type[Full | Bits | Runs | Tiled]] = {
+# A scalar's gradient is summed as a single channel.
+STREAMS: dict[Kind, type[Full | Bits | Repeated | Tiled]] = {
     Kind.FULL: Full,
     Kind.TOTAL: Total,
     Kind.BITS: Bits,
-    Kind.SCALAR: Runs,
-    Kind.RUNS: Runs,
+    Kind.SCALAR: Repeated,
+    Kind.REPEATED: Repeated,
     Kind.TILED: Tiled,
 }
 

@@ -15,14 +15,14 @@ from gradsmith.kernels.cpu.target import Target
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I1, I16, I32, I64 = ir.IntType(1), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
-Operand: TypeAlias = "Vec | float"
+VecOrNumber: TypeAlias = "Vec | float"
 
 # From here on, float32 rounds to infinity.
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
-def _binary(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[[Vec, Operand], Vec]:
-    def method(self: Vec, other: Operand) -> Vec:
+def _binary(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[[Vec, VecOrNumber], Vec]:
+    def method(self: Vec, other: VecOrNumber) -> Vec:
         name = on_floats if self.is_float else on_integers
         if not name:
             raise TypeError(f"{on_floats or on_integers} does not apply to {self.value.type}")
@@ -33,8 +33,8 @@ def _binary(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Vec, Operand], Vec]:
-    def method(self: Vec, other: Operand) -> Vec:
+def _comparison(symbol: str) -> Callable[[Vec, VecOrNumber], Vec]:
+    def method(self: Vec, other: VecOrNumber) -> Vec:
         if not self.is_float:
             emit = self.builder.icmp_unsigned if self.bits == 1 else self.builder.icmp_signed
         else:
@@ -83,7 +83,7 @@ class Vec:
         kind = self.value.type
         return self.wrap(_Splat(kind, _literal(number, self.bits, self.is_float)))
 
-    def coerce(self, operand: Operand) -> Vec:
+    def coerce(self, operand: VecOrNumber) -> Vec:
         return operand if isinstance(operand, Vec) else self.constant(operand)
 
     __add__ = __radd__ = _binary("fadd", "add")
@@ -112,14 +112,14 @@ class Vec:
     def __bool__(self) -> bool:
         raise TypeError("a vector has no truth value while its code is being built; use `select`")
 
-    def select(self, a: Operand, b: Operand) -> Vec:
+    def select(self, a: VecOrNumber, b: VecOrNumber) -> Vec:
         """`a` where this mask holds and `b` elsewhere. One of them must be a vector, to give the type."""
         like = a if isinstance(a, Vec) else b
         if not isinstance(like, Vec):
             raise TypeError("select needs a vector on one side; use `x.constant(number)`")
         return self.wrap(self.builder.select(self.value, like.coerce(a).value, like.coerce(b).value))
 
-    def intrinsic(self, name: str, *operands: Operand) -> Vec:
+    def intrinsic(self, name: str, *operands: VecOrNumber) -> Vec:
         """Call `llvm.<name>`, whose operands and result all have this vector's type."""
         kind, module = self.value.type, self.builder.module
         full_name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"

@@ -19,15 +19,15 @@ WARPS = 4
 # Triton reads memory in vectors only if it knows addresses and sizes to be multiples of this.
 ALIGNMENT = 16
 NARROW_INDEX_LIMIT = 2**31
-CHANNEL_KINDS = (Kind.RUNS, Kind.TILED)
+CHANNEL_KINDS = (Kind.REPEATED, Kind.TILED)
 # Few, because each is another kernel to compile.
-_WIDTHS = {Kind.RUNS: (1024, 256, 64), Kind.TILED: (32, 16, 4)}
+_WIDTHS = {Kind.REPEATED: (1024, 256, 64), Kind.TILED: (32, 16, 4)}
 
 
 class Slot(NamedTuple):
     """An operand as a kernel is compiled for it: an `Access` without its sizes.
 
-    An input is TILED only if its channels are the fastest axis, and otherwise in RUNS.
+    An input is TILED only if its channels are the fastest axis, and is otherwise REPEATED.
     """
 
     kind: Kind
@@ -42,7 +42,8 @@ class Slot(NamedTuple):
 class Tile(NamedTuple):
     """The part of the matrix that one program takes.
 
-    With RUNS, each row of the matrix belongs to one channel. With TILED, each row passes through them all.
+    With REPEATED, each row of the matrix belongs to one channel. With TILED, each row passes through them
+    all.
     """
 
     kind: Kind
@@ -110,7 +111,7 @@ class Grid(AnyGrid):
         if summed is None:
             tile, extents, self.programs, reach = None, [size], blocks(size, BLOCK), size + BLOCK
         else:
-            columns = summed.inner * (1 if summed.kind is Kind.RUNS else summed.channels)
+            columns = summed.inner * (1 if summed.kind is Kind.REPEATED else summed.channels)
             rows = size // columns
             tile = like.tile if like and like.tile else Tile(summed.kind, best(_WIDTHS[summed.kind], columns))
             self._down, self._across = blocks(rows, tile.height), blocks(columns, tile.width)
@@ -127,7 +128,7 @@ class Grid(AnyGrid):
         self.integers = [*extents, *input_integers(inputs, self.key)]
 
     def partial_shape(self, output: Access) -> tuple[int, int, int] | None:
-        if output.kind is Kind.RUNS:
+        if output.kind is Kind.REPEATED:
             return self.size // (output.channels * output.inner), output.channels, self._across
         if output.kind is Kind.TILED:
             return self._down, output.channels, output.inner
@@ -169,7 +170,7 @@ def sample_operands(key: KernelKey, columns: int) -> tuple[list[Access], list[Ac
 
     def access(slot: Slot, follows_tile: bool) -> Access:
         count = columns if follows_tile else ragged(32, slot.is_even)
-        layouts = {Kind.RUNS: (3 if follows_tile else 5, count), Kind.TILED: (count, 1)}
+        layouts = {Kind.REPEATED: (3 if follows_tile else 5, count), Kind.TILED: (count, 1)}
         return Access(slot.kind, slot.dtype, *layouts.get(slot.kind, (1, 1)), slot.statistic)
 
     return [access(one, one.follows_tile) for one in key.inputs], [access(one, True) for one in key.outputs]
@@ -179,7 +180,7 @@ def input_slot(access: Access, tiled: Access | None) -> Slot:
     """An input's slot. `tiled` is an access with the channels that the tile follows, if there is a tile."""
     if access.kind not in CHANNEL_KINDS:
         return Slot(access.kind, access.dtype)
-    kind, length = (Kind.TILED, access.channels) if access.inner == 1 else (Kind.RUNS, access.inner)
+    kind, length = (Kind.TILED, access.channels) if access.inner == 1 else (Kind.REPEATED, access.inner)
     if tiled and (tiled.kind, tiled.channels, tiled.inner) == (kind, access.channels, access.inner):
         return Slot(kind, access.dtype, follows_tile=True)
     return Slot(kind, access.dtype, length % ALIGNMENT == 0)
@@ -193,7 +194,7 @@ def _integers(access: Access, slot: Slot) -> tuple[int, ...]:
     if access.kind not in CHANNEL_KINDS:
         return ()
     if slot.follows_tile:
-        return (access.channels,) if slot.kind is Kind.RUNS else ()
+        return (access.channels,) if slot.kind is Kind.REPEATED else ()
     return (access.channels,) if access.inner == 1 else (access.inner, access.channels)
 
 

@@ -93,7 +93,7 @@ def on_matrix(graph: Graph, groups: Groups) -> Graph:
 class RowGrid(AnyGrid):
     """The grid of a pass with rows or groups.
 
-    An output in RUNS is summed along the matrix's rows, and one that is TILED down its columns.
+    An output in REPEATED is summed along the matrix's rows, and one that is TILED down its columns.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class RowGrid(AnyGrid):
     ):
         rows, columns = self.shape = shape
         self.size, self.inputs, self.outputs = rows * columns, inputs, outputs
-        tile = like.tile if like and like.tile else Tile(Kind.RUNS, _width(columns, groups))
+        tile = like.tile if like and like.tile else Tile(Kind.REPEATED, _width(columns, groups))
         slots = tuple(self._output_slot(access, compute) for access in outputs)
         self._across, depth = grid.blocks(columns, _covered(tile, groups)), 1
         if sums_down := _sums_down(slots):
@@ -133,7 +133,7 @@ class RowGrid(AnyGrid):
         columns, channels, inner = self.shape[1], output.channels, output.inner
         kind = self._output_slot(output, "").kind
         outer = (self._down * columns if kind is Kind.TILED else self.size) // (channels * inner)
-        return outer, channels, inner // columns * self._across if kind is Kind.RUNS else inner
+        return outer, channels, inner // columns * self._across if kind is Kind.REPEATED else inner
 
     def sample(self) -> "RowGrid":
         key, tile = self.key, self.key.tile
@@ -147,14 +147,17 @@ class RowGrid(AnyGrid):
 
     def _input_slot(self, access: Access) -> Slot:
         columns = self.shape[1]
-        by_row, by_column = Access(Kind.RUNS, "", access.channels, columns), Access(Kind.TILED, "", columns)
+        by_row, by_column = (
+            Access(Kind.REPEATED, "", access.channels, columns),
+            Access(Kind.TILED, "", columns),
+        )
         return grid.input_slot(access, by_column if access.inner == 1 else by_row)
 
     def _output_slot(self, access: Access, compute: str) -> Slot:
         if access.kind not in CHANNEL_KINDS:
             return Slot(access.kind, access.dtype if access.kind is Kind.FULL else compute)
         if access.inner % self.shape[1] == 0:
-            return Slot(Kind.RUNS, compute)
+            return Slot(Kind.REPEATED, compute)
         # Channels that follow neither side of the matrix leave each term as a partial sum of its own.
         return Slot(Kind.FULL if self.shape[1] % (access.channels * access.inner) else Kind.TILED, compute)
 
@@ -180,7 +183,7 @@ class RowBody(text.Body):
         during += statements
         for slot, result in zip(key.outputs, results, strict=True):
             pointer = self.pointer("out", slot)
-            if not sums_down or slot.kind in (Kind.FULL, Kind.RUNS):
+            if not sums_down or slot.kind in (Kind.FULL, Kind.REPEATED):
                 during.append(self.store(slot, pointer, result))
                 continue
             total = self.names.fresh("total")

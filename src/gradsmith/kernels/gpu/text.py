@@ -140,7 +140,7 @@ def repeating(count: str, lines: Sequence[str]) -> list[str]:
 
 
 def _store_partial(slot: Slot, pointer: str, value: str) -> str:
-    if slot.kind is Kind.RUNS:
+    if slot.kind is Kind.REPEATED:
         return f"tl.store({pointer} + row * across + program % across, {value}, row < rows)"
     if slot.kind is Kind.TILED:
         return f"tl.store({pointer} + down * columns + column, {value}, column < columns)"
@@ -202,7 +202,7 @@ class Body:
 
     def store_sum(self, slot: Slot, pointer: str, terms: str) -> str:
         """`terms` are zero outside the result."""
-        axis = {Kind.SCALAR: "", Kind.RUNS: ", 1", Kind.TILED: ", 0"}[slot.kind]
+        axis = {Kind.SCALAR: "", Kind.REPEATED: ", 1", Kind.TILED: ", 0"}[slot.kind]
         return _store_partial(slot, pointer, f"tl.sum({terms}{axis})")
 
     def _statistic(self, slot: Slot, value: str) -> str:
@@ -210,7 +210,7 @@ class Body:
         call, tile = f"run_{slot.statistic}({value}, inside", self.key.tile
         if tile is None:
             return f"tl.sum({call}, {BLOCK}, 1))"
-        if slot.kind is Kind.RUNS:
+        if slot.kind is Kind.REPEATED:
             return f"tl.reshape({call}, {tile.width}, 1), ({tile.height},))"
         return f"tl.reshape({call}, {tile.height}, {tile.width}), ({tile.width},))"
 

@@ -19,7 +19,7 @@ _ASIDE = threading.RLock()
 _STATEFUL = "updates its own state"
 
 
-class Reading(NamedTuple):
+class Observation(NamedTuple):
     """What a trace has shown of one call."""
 
     traced: Traced
@@ -31,7 +31,7 @@ class Reading(NamedTuple):
     finishes: list[Any]
 
 
-class Call:
+class ModuleCall:
     """A module with its arguments. Its tensors are those among them, and then the module's own."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Call:
                 place.table[place.key] = tensor
             yield tensors
 
-    def read(self, wanted: Sequence[int]) -> Reading:
+    def read(self, wanted: Sequence[int]) -> Observation:
         """Traces the call. It raises `Inexpressible` unless an op can do all that the call does."""
         leaves = [leaf(name) for name in self.names]
         others = frozenset(node for position, node in enumerate(leaves) if position != self.data)
@@ -128,7 +128,7 @@ class Call:
         for node in (leaves[position] for position in wanted):
             gradient = traced.gradients.get(node)
             formulas[node.attr] = gradient and _as_data(traced, [*traced.values, gradient])
-        return Reading(traced, formulas, *outcomes[0])
+        return Observation(traced, formulas, *outcomes[0])
 
 
 def _as_data(traced: Traced, roots: Sequence[Node]) -> Hashable:

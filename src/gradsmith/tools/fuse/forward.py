@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from gradsmith.adapters import Fuser
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError, warn
-from gradsmith.tools.fuse.calls import Call
-from gradsmith.tools.fuse.kernels import Fitted, Kernel, listed
+from gradsmith.tools.fuse.calls import ModuleCall
+from gradsmith.tools.fuse.kernels import Fitted, FusedOp, listed
 from gradsmith.tools.fuse.snapshot import PLAIN, Snapshot
 from gradsmith.tools.lift.exploring import refusing_python_noise
 
@@ -25,7 +25,7 @@ class FusedForward:
     A kind of call is a set of layouts, plain arguments and modes. Each new kind is traced once.
     """
 
-    def __init__(self, name: str, module: Any, kernel: Kernel, adapter: Fuser):
+    def __init__(self, name: str, module: Any, kernel: FusedOp, adapter: Fuser):
         self._name, self._module, self._kernel, self._adapter = name, module, kernel, adapter
         # By the module's settings: a snapshot that keeps them alive, and what to run for each kind of call.
         self._states: dict[Hashable, tuple[Snapshot, dict[Hashable, Fitted | None]]] = {}
@@ -116,7 +116,7 @@ class FusedForward:
         self, snapshot: Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool = False
     ) -> Fitted | None:
         try:
-            call = Call(self._module, args, kwargs, snapshot, self._adapter)
+            call = ModuleCall(self._module, args, kwargs, snapshot, self._adapter)
             # Another thread's draw looks the same, and must not unfuse a module.
             with refusing_python_noise() if is_new else nullcontext():
                 return self._kernel.fitted(call, call.read(call.wanted()))

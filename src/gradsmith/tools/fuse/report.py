@@ -12,7 +12,7 @@ from gradsmith.tools.report import Report
 from gradsmith.tools.report.layout import Table, figure
 
 
-class Fused(NamedTuple):
+class FusedModule(NamedTuple):
     name: str
     kind: str
     times: Times
@@ -30,7 +30,7 @@ class FuseReport(Report):
 
     findings = ()
 
-    def __init__(self, model: str, fused: Sequence[Fused], left: Sequence[LeftAlone]):
+    def __init__(self, model: str, fused: Sequence[FusedModule], left: Sequence[LeftAlone]):
         self._model, self._fused, self._left = model, fused, left
         self.names = [one.name for one in fused]
 

@@ -8,10 +8,10 @@ from gradsmith.adapters import Fuser
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.errors import GradsmithError
 from gradsmith.tools.fuse import trials
-from gradsmith.tools.fuse.calls import Call, Reading
+from gradsmith.tools.fuse.calls import ModuleCall, Observation
 from gradsmith.tools.fuse.forward import FIRST_GAP, FusedForward
-from gradsmith.tools.fuse.kernels import Kernel
-from gradsmith.tools.fuse.report import Fused, LeftAlone
+from gradsmith.tools.fuse.kernels import FusedOp
+from gradsmith.tools.fuse.report import FusedModule, LeftAlone
 from gradsmith.tools.fuse.snapshot import Snapshot
 from gradsmith.tools.lift.exploring import place_of, refusing_python_noise
 from gradsmith.tools.model.tree import Tree, joined, label
@@ -34,10 +34,10 @@ class Search:
 
     def __init__(self, tree: Tree[Fuser], calls: Mapping[str, FirstCall]):
         self._tree, self._adapter, self._calls = tree, tree.adapter, calls
-        self.fused: list[Fused] = []
+        self.fused: list[FusedModule] = []
         self.left: list[LeftAlone] = []
         # Modules with the same formulas share a kernel, and with the same layouts their trials too.
-        self._kernels: dict[Hashable, Kernel] = {}
+        self._kernels: dict[Hashable, FusedOp] = {}
         self._verdicts: dict[Hashable, trials.Times | Inexpressible] = {}
         pending, seen = [""], set()
         while pending:
@@ -57,31 +57,33 @@ class Search:
             return False
         return True
 
-    def _examined(self, name: str, module: Any) -> Fused:
+    def _examined(self, name: str, module: Any) -> FusedModule:
         if "forward" in vars(module):
             raise Inexpressible("has a `forward` that other code has put on it")
         if (snapshot := Snapshot(module, self._adapter)).obstacles:
             raise Inexpressible(snapshot.obstacles[0])
         args, kwargs, is_overwritten = self._calls[name]
-        call = Call(module, args, kwargs, snapshot, self._adapter)
+        call = ModuleCall(module, args, kwargs, snapshot, self._adapter)
         if not call.tensors:
             raise Inexpressible("reads no tensor")
         with refusing_python_noise():
-            wanted, reading = _widest(call)
-        if reading.traced.notes.operators < 2 or any(one.op == "leaf" for one in reading.traced.values):
+            wanted, observation = _widest(call)
+        if observation.traced.notes.operators < 2 or any(
+            one.op == "leaf" for one in observation.traced.values
+        ):
             raise Inexpressible("runs one operator at most, or returns a tensor as it is")
         if is_overwritten and call.wanted():
             raise Inexpressible(
                 "has an input that is later overwritten, and a kernel's backward would read it"
             )
-        formulas = tuple(reading.formulas.items())
+        formulas = tuple(observation.formulas.items())
         key = formulas, *map(self._adapter.layout, call.tensors)
         if formulas not in self._kernels:
-            self._kernels[formulas] = Kernel(call, reading)
+            self._kernels[formulas] = FusedOp(call, observation)
         forward = FusedForward(label(name), module, self._kernels[formulas], self._adapter)
         if key not in self._verdicts:
             try:
-                self._verdicts[key] = _tried(call, wanted, reading, self._kernels[formulas], forward)
+                self._verdicts[key] = _tried(call, wanted, observation, self._kernels[formulas], forward)
             except Inexpressible as error:
                 self._verdicts[key] = error
             except GradsmithError as error:
@@ -90,27 +92,27 @@ class Search:
             raise verdict
         forward.expect(args, kwargs)
         forward.schedule_checks(FIRST_GAP)
-        return Fused(name, type(module).__name__, verdict, forward)
+        return FusedModule(name, type(module).__name__, verdict, forward)
 
 
-def _widest(call: Call) -> tuple[list[int], Reading]:
-    """The positions that get a gradient, and their reading. They include every float argument if they can."""
+def _widest(call: ModuleCall) -> tuple[list[int], Observation]:
+    """The positions that get a gradient, if possible every float argument, and their observation."""
     every, needed = call.wanted(every_argument=True), call.wanted()
-    reading = call.read(needed)
-    if every != needed and reading.traced.notes.operators > 1:
+    observation = call.read(needed)
+    if every != needed and observation.traced.notes.operators > 1:
         try:
             wider = call.read(every)
         except Inexpressible:
-            return needed, reading
-        if reading.formulas.items() <= wider.formulas.items():
+            return needed, observation
+        if observation.formulas.items() <= wider.formulas.items():
             return every, wider
-    return needed, reading
+    return needed, observation
 
 
 def _tried(
-    call: Call, wanted: list[int], reading: Reading, kernel: Kernel, forward: FusedForward
+    call: ModuleCall, wanted: list[int], observation: Observation, kernel: FusedOp, forward: FusedForward
 ) -> trials.Times:
-    if (fitted := kernel.fitted(call, reading)) is None:
+    if (fitted := kernel.fitted(call, observation)) is None:
         raise Inexpressible("returns another shape than its inputs have")
     forward.schedule_checks(sys.maxsize)
     times = trials.times(call, forward)

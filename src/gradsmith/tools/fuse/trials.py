@@ -9,7 +9,7 @@ import numpy as np
 from gradsmith.adapters.lifting import Inexpressible
 from gradsmith.adapters.models import Array
 from gradsmith.tools.check.runs import EPSILON, weights
-from gradsmith.tools.fuse.calls import Call
+from gradsmith.tools.fuse.calls import ModuleCall
 from gradsmith.tools.fuse.forward import LAST_GAP, FusedForward
 from gradsmith.tools.fuse.kernels import Fitted, listed
 
@@ -30,7 +30,7 @@ class Times(NamedTuple):
     fused: float
 
 
-def verify(call: Call, fitted: Fitted, wanted: Sequence[int]) -> None:
+def verify(call: ModuleCall, fitted: Fitted, wanted: Sequence[int]) -> None:
     """Compares values and gradients: on the recorded data, on round numbers, and on larger ones."""
     pairs = _outcomes(call, fitted, wanted, order=1)
     if (index := _first_difference(call, pairs)) is not None:
@@ -39,7 +39,7 @@ def verify(call: Call, fitted: Fitted, wanted: Sequence[int]) -> None:
         raise Inexpressible(f"has a {what} that the kernel does not give from the same seed")
 
 
-def has_second_derivative(call: Call, fitted: Fitted, wanted: Sequence[int]) -> bool:
+def has_second_derivative(call: ModuleCall, fitted: Fitted, wanted: Sequence[int]) -> bool:
     """Whether the kernel's second derivative is the module's, on the same probes."""
     try:
         return _first_difference(call, _outcomes(call, fitted, wanted, order=2)) is None
@@ -47,7 +47,7 @@ def has_second_derivative(call: Call, fitted: Fitted, wanted: Sequence[int]) -> 
         return False
 
 
-def times(call: Call, forward: FusedForward) -> Times:
+def times(call: ModuleCall, forward: FusedForward) -> Times:
     """The best times of interleaved rounds. The fused one includes its guards and a share of later checks."""
     adapter, wanted = call.adapter, call.wanted()
     # This is timed once, so other processes must not count.
@@ -73,7 +73,7 @@ def times(call: Call, forward: FusedForward) -> Times:
     return Times(min(samples[0]), min(samples[1]) + check / LAST_GAP)
 
 
-def _probes(call: Call) -> Iterator[list[Any]]:
+def _probes(call: ModuleCall) -> Iterator[list[Any]]:
     """Values for the call's tensors: its own, then round data, and then random data with moved parameters."""
     adapter, generator = call.adapter, np.random.default_rng(0)
 
@@ -94,7 +94,7 @@ def _probes(call: Call) -> Iterator[list[Any]]:
     yield with_values(moved)
 
 
-def _outcomes(call: Call, fitted: Fitted, wanted: Sequence[int], order: int) -> list[_Pair]:
+def _outcomes(call: ModuleCall, fitted: Fitted, wanted: Sequence[int], order: int) -> list[_Pair]:
     pairs = []
     for values in _probes(call):
         try:
@@ -108,7 +108,7 @@ def _outcomes(call: Call, fitted: Fitted, wanted: Sequence[int], order: int) -> 
     return pairs
 
 
-def _upstream(call: Call, results: Sequence[Any]) -> list[Any]:
+def _upstream(call: ModuleCall, results: Sequence[Any]) -> list[Any]:
     adapter = call.adapter
     return [
         adapter.tensor(
@@ -119,7 +119,7 @@ def _upstream(call: Call, results: Sequence[Any]) -> list[Any]:
 
 
 def _outcome(
-    call: Call, function: Function, wanted: Sequence[int], values: Sequence[Any], order: int
+    call: ModuleCall, function: Function, wanted: Sequence[int], values: Sequence[Any], order: int
 ) -> list[Array]:
     """The results, and then the gradients of that order."""
     adapter = call.adapter
@@ -132,7 +132,7 @@ def _outcome(
         return [adapter.array(one) for one in (*results, *gradients)]
 
 
-def _first_difference(call: Call, pairs: Sequence[_Pair]) -> int | None:
+def _first_difference(call: ModuleCall, pairs: Sequence[_Pair]) -> int | None:
     """The position of the first array in which the kernel and the module differ, on any probe."""
     precision = 4 * max(EPSILON.get(call.adapter.dtype_of(one), 0) for one in call.tensors)
     for index, example in enumerate(pairs[0][1]):

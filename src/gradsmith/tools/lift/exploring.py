@@ -30,7 +30,7 @@ class Traced(NamedTuple):
     values: tuple[Node, ...]
     # By leaf: that of an input, or the `dy` of one of the `stages`.
     gradients: dict[Node, Node]
-    stages: list[staging.Stage]
+    stages: list[staging.StageOp]
     # The shapes that inputs are given before they broadcast, for those that are reshaped.
     shapes: dict[str, axes.Shape]
     # What else the trace has shown. Its formulas are those from before the stages were split off.

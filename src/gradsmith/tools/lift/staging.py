@@ -13,7 +13,7 @@ from gradsmith.compiler.formula import Formula, Rule
 from gradsmith.compiler.graph import Node, leaves_of, substitute, walk
 
 
-class Stage(NamedTuple):
+class StageOp(NamedTuple):
     """A nested op. To other stages and to the main op, its `dy` is the leaf of its value."""
 
     dy: Node
@@ -23,11 +23,11 @@ class Stage(NamedTuple):
 
 def split(
     trace: BranchTrace, gradients: dict[Node, Node], way: Branches
-) -> tuple[dict[Node, Node], list[Stage]]:
+) -> tuple[dict[Node, Node], list[StageOp]]:
     """The main op's gradients, and the stages, each after those that it takes as inputs."""
     sources = [*way.dys, *(answer for cut in trace.cuts for answer in cut.answers)]
     everything = leaves_of(trace.values).intersection(way.leaves)
-    stages: list[Stage] = []
+    stages: list[StageOp] = []
     reads: dict[Node, frozenset[Node]] = {}
     for cut in reversed(trace.cuts):
         reached = {key: node for key, node in gradients.items() if not node.leaves.isdisjoint(cut.answers)}
@@ -44,7 +44,7 @@ def split(
             rest = _part(reached, sources, {one: one for one in sources if one not in cut.answers})
             untouched = {key: node for key, node in gradients.items() if key not in reached}
             gradients = {**untouched, **rest, cut.dy: cut.arriving}
-            stages.append(Stage(cut.dy, inputs, own))
+            stages.append(StageOp(cut.dy, inputs, own))
     return gradients, stages
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
-from gradsmith.adapters import Interceptor, Models, Part, model_name
+from gradsmith.adapters import AdapterKind, Interceptor, Models, model_name
 from gradsmith.adapters.models import Member
 from gradsmith.errors import GradsmithError
 from gradsmith.language import kinds
@@ -51,7 +51,7 @@ class Tree(Generic[_Adapter]):
         return list(found.values())
 
 
-def tree_of(model: Any, tool: str, part: Part[_Interceptor]) -> Tree[_Interceptor]:
+def tree_of(model: Any, tool: str, part: AdapterKind[_Interceptor]) -> Tree[_Interceptor]:
     """The tree of a model that a user gave to `tool`, which needs the adapter `part`."""
     framework, supported = kinds.framework_of(type(model)) or "", part.frameworks()
     if framework and framework not in supported and callable(model):

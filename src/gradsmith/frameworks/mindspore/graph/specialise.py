@@ -14,7 +14,7 @@ from gradsmith.frameworks.mindspore.scratch import unique_name
 from gradsmith.frameworks.mindspore.tensors import Symbol, name_of
 
 
-class Target(Protocol):
+class Specialised(Protocol):
     """A layer, or a method of an op. `inputs` and `options` are the tuple and the dict of one call of it."""
 
     def eager(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
@@ -25,10 +25,10 @@ class Target(Protocol):
 
 
 # A graph can hold a string, but not an object.
-_TARGETS: "weakref.WeakValueDictionary[str, Target]" = weakref.WeakValueDictionary()
+_TARGETS: "weakref.WeakValueDictionary[str, Specialised]" = weakref.WeakValueDictionary()
 
 
-def register(target: Target) -> str:
+def register(target: Specialised) -> str:
     key = unique_name()
     _TARGETS[key] = target
     return key

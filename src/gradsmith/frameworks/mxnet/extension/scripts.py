@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gradsmith.compiler.differentiate import Usage
 from gradsmith.compiler.plan import plan
 from gradsmith.compiler.program import Program
-from gradsmith.frameworks.mxnet.extension.steps import Arena, Buffer, Region, Script
+from gradsmith.frameworks.mxnet.extension.steps import Arena, Location, Region, Script
 from gradsmith.frameworks.mxnet.form import Form
 from gradsmith.kernels import cpu
 from gradsmith.runtime import operands, schedule
@@ -78,24 +78,24 @@ class _Mode:
             at: self._seen_by_backward(self._operands[at], places) for at in route.plan.saved
         }
 
-    def _operand(self, name: str, spec: Spec) -> Buffer:
+    def _operand(self, name: str, spec: Spec) -> Location:
         form = self._form
         if name in form.tensors:
-            return Buffer(Region.INPUT, form.tensors.index(name), spec)
+            return Location(Region.INPUT, form.tensors.index(name), spec)
         if name in form.numbers:
-            return Buffer(Region.NUMBER, form.numbers.index(name))
+            return Location(Region.NUMBER, form.numbers.index(name))
         # The op has gained this parameter since the model was exported.
         default = form.definition.signature.defaults[name]
-        return Buffer(Region.LITERAL, struct.unpack("q", struct.pack("d", default))[0])
+        return Location(Region.LITERAL, struct.unpack("q", struct.pack("d", default))[0])
 
-    def _seen_by_backward(self, buffer: Buffer, places: dict[int, int]) -> Buffer:
+    def _seen_by_backward(self, buffer: Location, places: dict[int, int]) -> Location:
         if buffer.region is not Region.INPUT:
             return buffer
         return buffer._replace(at=places[buffer.at]) if buffer.at in places else self.saved.new(buffer.spec)
 
     def forward(self) -> Script:
         work = self._route.work
-        results = [Buffer(Region.OUTPUT, at, spec) for at, spec in enumerate(work.outputs)]
+        results = [Location(Region.OUTPUT, at, spec) for at, spec in enumerate(work.outputs)]
         script = Script(results, self._form.kernels)
         if work.frame.size:
             for noise in self._noise:
@@ -116,7 +116,7 @@ class _Mode:
         ]
         script = Script(sorted(filter(None, targets)), self._form.kernels)
         if route.work.frame.size:
-            dys = [Buffer(Region.INPUT, at, spec) for at, spec in enumerate(route.work.outputs)]
+            dys = [Location(Region.INPUT, at, spec) for at, spec in enumerate(route.work.outputs)]
             given = [*dys, *self._for_backward.values(), *self._bits]
             script.run(schedule.of_backward(route, route.given, self._kernels), given, targets)
         for target, gradient in zip(targets, route.plan.backward.gradients, strict=True):

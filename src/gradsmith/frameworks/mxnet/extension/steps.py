@@ -35,7 +35,7 @@ class Region(enum.IntEnum):
     GENERATOR = 6
 
 
-class Buffer(NamedTuple):
+class Location(NamedTuple):
     """Where a number or a dense tensor lies. `at` is an index, an offset in bytes, or a literal's bits."""
 
     region: Region
@@ -50,8 +50,8 @@ class Arena:
         self._region = region
         self.bytes = 0
 
-    def new(self, spec: Spec) -> Buffer:
-        buffer = Buffer(self._region, self.bytes, spec)
+    def new(self, spec: Spec) -> Location:
+        buffer = Location(self._region, self.bytes, spec)
         self.bytes += -(-spec.bytes // _ALIGNMENT) * _ALIGNMENT
         return buffer
 
@@ -72,7 +72,7 @@ def why_no_kernel(graph: Graph, enabled: bool) -> str | None:
 class Script:
     """A script in the making: calls are added to it, and `words` encodes them for the extension."""
 
-    def __init__(self, outputs: Sequence[Buffer], kernels: bool):
+    def __init__(self, outputs: Sequence[Location], kernels: bool):
         self._outputs, self._kernels = outputs, kernels
         self._scratch = Arena(Region.SCRATCH)
         self._calls: list[list[int]] = []
@@ -81,16 +81,16 @@ class Script:
         header = [*(output.spec.bytes for output in self._outputs), self._scratch.bytes, len(self._calls)]
         return [*header, *(word for call in self._calls for word in call)]
 
-    def copy(self, source: Buffer, target: Buffer) -> None:
+    def copy(self, source: Location, target: Location) -> None:
         self._call(_helpers["copy"], [target.spec.bytes], [source, target])
 
-    def clear(self, target: Buffer) -> None:
+    def clear(self, target: Location) -> None:
         self._call(_helpers["clear"], [target.spec.bytes], [target])
 
-    def draw(self, target: Buffer) -> None:
-        self._call(_helpers["draw"], [math.prod(target.spec.shape)], [Buffer(Region.GENERATOR, 0), target])
+    def draw(self, target: Location) -> None:
+        self._call(_helpers["draw"], [math.prod(target.spec.shape)], [Location(Region.GENERATOR, 0), target])
 
-    def run(self, schedule: Schedule, inputs: Sequence[Buffer], targets: Sequence[Buffer | None]) -> None:
+    def run(self, schedule: Schedule, inputs: Sequence[Location], targets: Sequence[Location | None]) -> None:
         """The schedule's results go to `targets`, and its other values to scratch memory."""
         placed = dict([*enumerate(inputs), *zip(schedule.results, targets, strict=True)])
         buffers = [placed.get(value) or self._scratch.new(spec) for value, spec in enumerate(schedule.specs)]
@@ -107,7 +107,7 @@ class Script:
                 cpu.give_up(loop.work.graph, error)
         return interpreted.step(loop)
 
-    def _call(self, function: int, geometry: Sequence[int], operands: Sequence[Buffer]) -> None:
+    def _call(self, function: int, geometry: Sequence[int], operands: Sequence[Location]) -> None:
         places = [word for buffer in operands for word in (buffer.region, buffer.at)]
         self._calls.append([function, len(geometry), *geometry, len(operands), *places])
 

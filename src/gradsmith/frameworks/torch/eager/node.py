@@ -114,7 +114,7 @@ def _step(runner: Runner, inputs: Sequence[int]) -> _Step:
     if (launch := getattr(runner, "launch", None)) is None:
         return _Step(runner, inputs)
     sizes = [0] * len(inputs)
-    for position, extent in launch.extents.items():
-        sizes[position] = extent.items * extent.item_size
+    for position, footprint in launch.footprints.items():
+        sizes[position] = footprint.items * footprint.item_size
     kernel, geometry = launch.kernel.address, launch.geometry.address
     return _Step(runner, inputs, kernel, geometry, launch.releases_gil, sizes, launch.allocations)

@@ -25,7 +25,7 @@ class Allocation(NamedTuple):
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
 
 
-class Extent(NamedTuple):
+class Footprint(NamedTuple):
     """How much storage a tensor needs past its offset: the items from its first to its last."""
 
     item_size: int
@@ -33,14 +33,14 @@ class Extent(NamedTuple):
     label: str
 
     @staticmethod
-    def of(spec: Spec, label: str) -> "Extent":
+    def of(spec: Spec, label: str) -> "Footprint":
         if spec.dtype == BITS:
-            return Extent(1, spec.bytes, label)
+            return Footprint(1, spec.bytes, label)
         steps = zip(spec.shape, spec.strides or (), strict=False)
         items = (
             1 + sum((size - 1) * stride for size, stride in steps) if spec.strides else math.prod(spec.shape)
         )
-        return Extent(bits_of(spec.dtype) // 8, items, label)
+        return Footprint(bits_of(spec.dtype) // 8, items, label)
 
     def check(self, tensor: Tensor) -> None:
         if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + self.items) * self.item_size:
@@ -58,9 +58,11 @@ def spec_of(value: Any) -> Spec:
     )
 
 
-def extents(work: Pass) -> dict[int, Extent]:
+def footprints(work: Pass) -> dict[int, Footprint]:
     """The storage that each tensor needs, by its position among the inputs."""
-    return {i: Extent.of(spec, work.label(i)) for i, spec in enumerate(work.inputs) if spec.dtype != NUMBER}
+    return {
+        i: Footprint.of(spec, work.label(i)) for i, spec in enumerate(work.inputs) if spec.dtype != NUMBER
+    }
 
 
 def allocations(work: Pass) -> list[Allocation]:

@@ -20,15 +20,18 @@ if TYPE_CHECKING:
 
 
 def step(loop: Loop, start: "Start", grid: AnyGrid, device: torch.device) -> Runner:
-    queued, extents = Queued(start, grid, buffers.allocations(loop.work), device), buffers.extents(loop.work)
-    checks = [(position, *extent) for position, extent in extents.items()]
-    numbers = [position for position in range(len(loop.inputs)) if position not in extents]
+    queued, footprints = (
+        Queued(start, grid, buffers.allocations(loop.work), device),
+        buffers.footprints(loop.work),
+    )
+    checks = [(position, *footprint) for position, footprint in footprints.items()]
+    numbers = [position for position in range(len(loop.inputs)) if position not in footprints]
 
     def run(values: Sequence[Any]) -> list[Tensor]:
         for position, item_size, items, _ in checks:
             tensor = values[position]
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + items) * item_size:
-                extents[position].check(tensor)
+                footprints[position].check(tensor)
         for position in numbers:
             if type(values[position]) is not float:
                 # A 0-d tensor on the CPU travels as a number.

@@ -30,10 +30,10 @@ class Launch:
     def __init__(self, work: Pass, kernel: Kernel, geometry: Geometry):
         self.kernel, self.geometry = kernel, geometry
         self.releases_gil = work.frame.size >= SIZE_THAT_RELEASES_THE_LOCK
-        self.allocations, self.extents = buffers.allocations(work), buffers.extents(work)
+        self.allocations, self.footprints = buffers.allocations(work), buffers.footprints(work)
 
     def runner(self, inputs: tuple[int, ...], values: int, results: tuple[int | None, ...]) -> Runner:
-        wiring = _Wiring(values, inputs, tuple(self.extents), len(self.allocations), results)
+        wiring = _Wiring(values, inputs, tuple(self.footprints), len(self.allocations), results)
         return _unrolled(wiring, self.geometry.most_parts > 1)(self, empty_on_cpu)
 
 
@@ -54,19 +54,19 @@ def _unrolled(wiring: _Wiring, is_parallel: bool) -> Callable[..., Runner]:
     operands += [f"{y}.data_ptr()" for y in outputs]
     team = "threads.count()" if is_parallel else "1"
     short = [
-        f"{inputs[i]}.untyped_storage().nbytes() < ({inputs[i]}.storage_offset() + extent{i}) * size{i}"
+        f"{inputs[i]}.untyped_storage().nbytes() < ({inputs[i]}.storage_offset() + footprint{i}) * size{i}"
         for i in wiring.tensors
     ]
     lines = [
         "def bind(launch, empty):",
-        "    kernel, geometry, extents = launch.kernel.call, launch.geometry, launch.extents",
-        f"    [{', '.join(f'(size{i}, extent{i}, _)' for i in wiring.tensors)}] = extents.values()",
+        "    kernel, geometry, footprints = launch.kernel.call, launch.geometry, launch.footprints",
+        f"    [{', '.join(f'(size{i}, footprint{i}, _)' for i in wiring.tensors)}] = footprints.values()",
         f"    [{', '.join(f'({y}_shape, {y}_strides, {y}_dtype)' for y in outputs)}] = launch.allocations",
         "    def run(values):",
         f"        [{', '.join(names[: wiring.values])}] = values",
         f"        if {' or '.join(short) or False}:",
-        "            for position, extent in extents.items():",
-        f"                extent.check(values[{wiring.inputs}[position]])",
+        "            for position, footprint in footprints.items():",
+        f"                footprint.check(values[{wiring.inputs}[position]])",
         *(f"        {y} = empty({y}_shape, {y}_strides, {y}_dtype)" for y in outputs),
         f"        if kernel(geometry.address, {team}, {', '.join(operands)}):",
         "            raise MemoryError('no memory for the partial sums of a gradient')",

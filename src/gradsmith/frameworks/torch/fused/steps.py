@@ -11,7 +11,7 @@ from torch import Tensor
 from gradsmith.compiler.graph import Graph, Scan
 from gradsmith.frameworks.torch import distributed, portable
 from gradsmith.frameworks.torch.fused import bits, buffers, gpu
-from gradsmith.frameworks.torch.fused.buffers import Allocation, Extent
+from gradsmith.frameworks.torch.fused.buffers import Allocation, Footprint
 from gradsmith.frameworks.torch.tensors import DTYPES, broadcast, has_device
 from gradsmith.kernels import cpu
 from gradsmith.kernels.layout import Kind
@@ -79,11 +79,11 @@ class Steps(Fused):
         return without_kernel
 
     def expand(self, step: Expand) -> Runner:
-        extent, (shape, dtype, strides) = Extent.of(step.source, step.label), step.target
+        footprint, (shape, dtype, strides) = Footprint.of(step.source, step.label), step.target
         allocation = Allocation(shape, strides or (), DTYPES[dtype])
 
         def run(values: Sequence[Tensor]) -> list[Tensor]:
-            extent.check(values[0])
+            footprint.check(values[0])
             return [allocation.on(self.device).copy_(values[0])]
 
         return run

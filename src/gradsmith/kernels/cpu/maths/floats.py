@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradsmith.kernels.cpu.maths.constants import Polynomial
-from gradsmith.kernels.cpu.vector import Operand, Vec
+from gradsmith.kernels.cpu.vector import Vec, VecOrNumber
 
 # Keyed by the float's width.
 FRACTION_BITS = {32: 23, 64: 52}
@@ -14,7 +14,7 @@ def has_fma(x: Vec) -> bool:
     return x.target.is_arm or x.target.has("fma")
 
 
-def mul_add(a: Vec, b: Operand, c: Operand) -> Vec:
+def mul_add(a: Vec, b: VecOrNumber, c: VecOrNumber) -> Vec:
     """a * b + c, rounded once where the processor can do that, and twice elsewhere."""
     return a.intrinsic("fma", b, c) if has_fma(a) else a * b + c
 

@@ -196,19 +196,19 @@ def _overflow(dtype: torch.dtype) -> tuple[float, float, float]:
     return limit, at_limit, beyond
 
 
-Draw = Callable[[], Node]
+NoiseSource = Callable[[], Node]
 
 
-def _normal(draw: Draw) -> Node:
+def _normal(draw: NoiseSource) -> Node:
     """By the Box-Muller transform."""
     return apply("sqrt", apply("log1p", -draw()) * -2) * apply("cos", draw() * (2 * math.pi))
 
 
-def _bernoulli(draw: Draw, tensor: Node, p: Node | None = None) -> Node:
+def _bernoulli(draw: NoiseSource, tensor: Node, p: Node | None = None) -> Node:
     return draw() < (tensor if p is None else p)
 
 
-def _uniform(draw: Draw, tensor: Node, low: Node | float = 0.0, high: Node | float = 1.0) -> Node:
+def _uniform(draw: NoiseSource, tensor: Node, low: Node | float = 0.0, high: Node | float = 1.0) -> Node:
     return draw() * apply("sub", high, low) + low
 
 
