@@ -14,10 +14,10 @@ def command() -> None:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("")
 
-        def tell(stage: str) -> None:
-            progress.update(task, description=stage)
+        def tell(phase: str) -> None:
+            progress.update(task, description=phase)
             if not console.is_terminal:
-                console.print(stage)
+                console.print(phase)
 
         library = building.build(tell)
     typer.echo(f"The native part is ready, and new processes will use it: {library}")

@@ -15,7 +15,7 @@ from torch import nn
 
 import gradsmith as gs
 from gradsmith.tools import progress
-from gradsmith.tools.check import stages
+from gradsmith.tools.check import phases
 from tests.tools.check import faulty, sound
 from tests.tools.check.corpus import function, randn, step
 
@@ -155,7 +155,7 @@ def test_a_large_model_is_stopped_and_says_so_and_the_ops_inside_it_come_first(m
             time.sleep(0.05)
             return faulty.TutorialSign.apply(x)
 
-    monkeypatch.setattr(stages, "ALLOWED", 3.0)
+    monkeypatch.setattr(phases, "ALLOWED", 3.0)
     monkeypatch.setattr(progress, "PATIENCE", 0.0)
     error, *_, note = quick(nn.Sequential(nn.Linear(4, 5000), Wrong()), X).findings
     assert (error.code, "faulty.py" in error.where) == ("mutates-grad", True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradsmith as gs
-from gradsmith.tools.check import stages
+from gradsmith.tools.check import phases
 from gradsmith.tools.check.findings import CODES
 from tests.tools.check.faulty import FAULTY
 from tests.tools.check.sound import SOUND
@@ -21,7 +21,7 @@ def test_every_code_has_two_faulty_ops():
 @pytest.mark.parametrize(("code", "name"), [(code, name) for code, cases in FAULTY.items() for name in cases])
 def test_a_fault_is_found_and_no_other_error(code, name, monkeypatch):
     if code == "incomplete":
-        monkeypatch.setattr(stages, "ALLOWED", 0.5)
+        monkeypatch.setattr(phases, "ALLOWED", 0.5)
     subject, examples, options = FAULTY[code][name]
     report = gs.check(subject, *examples, **options, ignore=() if code == "unsupported" else ["unsupported"])
     assert code in codes(report, CODES[code])

@@ -17,7 +17,7 @@ from gradsmith.errors import GradsmithError
 from gradsmith.language.state import FLOAT_DTYPES
 from gradsmith.runtime.op import Op, ScanOp
 from gradsmith.tools.audit.report import AuditReport
-from gradsmith.tools.check import stages
+from gradsmith.tools.check import phases
 from gradsmith.tools.check.faults import calling
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench, name_of
@@ -185,7 +185,7 @@ def _check(
     part: Part, framework: str, bench: Bench, outer: Findings, users: list[str], report: AuditReport
 ) -> None:
     name = name_of(part.call.op)
-    examination = stages.examine_part(part, framework, bench, outer)
+    examination = phases.examine_part(part, framework, bench, outer)
     if examination is None:
         message = "It is not checked: it gets no real float tensor, or one without values, as under `vmap`."
         report.note(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from gradsmith.tools.check.findings import Findings, cause_of
+from gradsmith.tools.check.phases import Examination
 from gradsmith.tools.check.pictures import Picture
-from gradsmith.tools.check.stages import Examination
 from gradsmith.tools.report import SEVERITIES, Finding, Report
 from gradsmith.tools.report.finding import listed
 from gradsmith.tools.report.layout import Figure, Table

@@ -11,7 +11,7 @@ from gradsmith.adapters import CHECKER, Checker
 from gradsmith.errors import GradsmithError
 from gradsmith.runtime.op import Op
 from gradsmith.tools.audit.report import AuditReport
-from gradsmith.tools.check import stages
+from gradsmith.tools.check import phases
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.opening import Bench
 from gradsmith.tools.report import Finding
@@ -31,8 +31,8 @@ def survey(module: ModuleType, title: str) -> AuditReport:
                 report.add(Finding("incomplete", "note", name, message, fix))
                 report.leave_out(name, "needs examples")
                 continue
-            bench.clock.allow(stages.ALLOWED)
-            report.include(stages.Examination(subject, bench, Findings(()), in_full=False).run())
+            bench.clock.allow(phases.ALLOWED)
+            report.include(phases.Examination(subject, bench, Findings(()), in_full=False).run())
     if not ops:
         message = "It defines no custom op at its top level or in a class, so there was nothing to check."
         report.add(

@@ -1,6 +1,6 @@
 """`gs.check`: finds the faults in an op that was written by hand, in any framework.
 
-`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `stages` runs the
+`opening` makes a `Subject` of what the user gave, and `probes` chooses its inputs. Then `phases` runs the
 searches in `faults/`, which work on NumPy arrays. `first_order` repeats some of them on the ops inside the
 subject, which `rule_calls` and `parts/` find.
 """
@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gradsmith.tools.check import opening, stages
+from gradsmith.tools.check import opening, phases
 from gradsmith.tools.check.findings import Findings
 from gradsmith.tools.check.report import CheckReport
 
@@ -31,5 +31,5 @@ def check(
         started = time.monotonic()
         opened = bench.open(subject, examples, kwargs)
         bench.clock.job = f"gs.check of {opened.name}"
-        bench.clock.allow(max(stages.ALLOWED - (time.monotonic() - started), stages.ALLOWED / 2))
-        return CheckReport(stages.Examination(opened, bench, findings).run(against))
+        bench.clock.allow(max(phases.ALLOWED - (time.monotonic() - started), phases.ALLOWED / 2))
+        return CheckReport(phases.Examination(opened, bench, findings).run(against))

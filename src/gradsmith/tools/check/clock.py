@@ -20,8 +20,8 @@ class Clock:
 
     def __init__(self) -> None:
         self.progress = Progress()
-        # What the progress line says: the subject, and then the stage.
-        self.job = self.stage = ""
+        # What the progress line says: the subject, and then the phase.
+        self.job = self.phase = ""
         self.allow(math.inf)
 
     def allow(self, seconds: float) -> None:
@@ -34,8 +34,8 @@ class Clock:
             is_large or (self._runs >= _RUNS and self._quickest > _SLOW)
         ):
             raise OutOfTime
-        if self.stage:
-            self.progress.show(f"{self.job}: {self.stage}")
+        if self.phase:
+            self.progress.show(f"{self.job}: {self.phase}")
         yield
         self._runs += 1
         self._quickest = min(self._quickest, time.thread_time() - start)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from gradsmith.tools.check.findings import cause_of, plain_arguments
-from gradsmith.tools.check.stages import Examination
+from gradsmith.tools.check.phases import Examination
 from gradsmith.tools.report import Finding, Report
 from gradsmith.tools.report.layout import Figure, Table
 

@@ -20,8 +20,8 @@ from gradsmith.tools.check.subject import LARGE, Subject
 
 # Seconds for a large or slow subject.
 ALLOWED = 7.0
-# What a stage looks at, in words, and the call that does so.
-Stage = tuple[str, Callable[[], object]]
+# What a phase looks at, in words, and the call that does so.
+Phase = tuple[str, Callable[[], object]]
 
 
 class Examination:
@@ -42,13 +42,13 @@ class Examination:
             self._called = list(calling.check_calls(subject, findings).parts.values())
             if not conduct.check_example(subject, findings):
                 return self
-            stages = list(
-                self._stages(None if against is None else self._bench.open_beside(subject, against))
+            phases = list(
+                self._phases(None if against is None else self._bench.open_beside(subject, against))
             )
-            left = [name for name, _ in stages]
-            for name, stage in stages:
-                clock.stage = f"{name}, stage {len(stages) - len(left) + 1} of {len(stages)}"
-                stage()
+            left = [name for name, _ in phases]
+            for name, phase in phases:
+                clock.phase = f"{name}, phase {len(phases) - len(left) + 1} of {len(phases)}"
+                phase()
                 left.pop(0)
         except OutOfTime:
             self._note_left("Time ran out", left)
@@ -59,8 +59,8 @@ class Examination:
         self._note_gaps()
         return self
 
-    def _stages(self, reference: Reference | None) -> Iterator[Stage]:
-        """The stages in order. Those that find most in the least time come first."""
+    def _phases(self, reference: Reference | None) -> Iterator[Phase]:
+        """The phases in order. Those that find most in the least time come first."""
         subject, probes, findings = self.subject, self._probes, self.findings
         # A gradsmith op has no state, and no code of the user's runs on tensors.
         is_hand_made = subject.opened.op is None
@@ -98,8 +98,8 @@ class Examination:
                 if finding.severity != "note":
                     self.findings.adopt(finding, finding.where, f"In `{name_of(part.call.op)}`")
 
-    def _note_left(self, why: str, stages: list[str]) -> None:
-        if left := [name for name in stages if name != "pictures"]:
+    def _note_left(self, why: str, phases: list[str]) -> None:
+        if left := [name for name in phases if name != "pictures"]:
             self._gaps.append(f"{why} before it was checked for {', '.join(left)}.")
 
     def _note_gaps(self) -> None:
