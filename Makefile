@@ -7,7 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: test lint test-main test-mxnet test-peers test-install test-gpu compile-gpu bench-gpu demo bench clean
 .PHONY: bench-fuse bench-scans test-torch-range test-lower-bounds test-aarch64 test-windows
 
-test: lint test-main test-mxnet
+# Installing and linting keep only one core busy, so MXNet's tests run beside them.
+test:
+	$(MAKE) --no-print-directory --jobs=2 --output-sync=target lint test-mxnet
+	$(MAKE) --no-print-directory test-main
 
 lint: .venv/main.done
 	$(BIN)/ruff check .
@@ -20,7 +23,7 @@ lint: .venv/main.done
 test-main: .venv/main.done .venv-mxnet/mxnet.done
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
-test-mxnet: .venv/main.done .venv-mxnet/mxnet.done
+test-mxnet: .venv-mxnet/mxnet.done
 	OMP_WAIT_POLICY=PASSIVE .venv-mxnet/bin/pytest -q -n 2 --dist loadfile --frameworks numpy,mxnet
 
 test-peers: .venv-peers/peers.done
