@@ -37,6 +37,11 @@ def _quick_collections():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton reports as leaked whatever is still hidden from the collector at exit."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _mindspore_recovers():
     """After an exception inside `ms.grad`, MindSpore would take the next test's gradients for nested ones."""
