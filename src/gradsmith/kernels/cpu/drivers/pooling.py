@@ -6,13 +6,18 @@ vector may reach past a run's end. The order of additions depends on the run's l
 
 from collections.abc import Callable
 
-from gradsmith.kernels.cpu.code import Code, Int, Variable
+from gradsmith.kernels.cpu.code import Code, Int, Scalar, Variable
 from gradsmith.kernels.cpu.storage import STORAGE
 from gradsmith.kernels.cpu.sweep import Unit
 from gradsmith.kernels.cpu.vector import F64, Vec
 from gradsmith.kernels.layout import ITEM_SIZE
 
 _LANES = 16
+
+
+def are_whole(code: Code, size: Int, line: Int, group: Int) -> Scalar:
+    """Whether all runs are whole vectors of one length. Nothing past their end is then read."""
+    return code.test(line % group + size % group + group % _LANES, "==", 0)
 
 
 def function(unit: Unit, compute: str, kind: str) -> Code:
@@ -36,7 +41,7 @@ def function(unit: Unit, compute: str, kind: str) -> Code:
             value = _folded(code, start, length, is_whole, lambda index: load(index).to(F64), Vec.__add__, 0)
         elif kind == "size":
             value = _folded(
-                code, start, length, is_whole, lambda at: load(at).as_integer(), _larger, 0
+                code, start, length, is_whole, lambda at: abs(load(at)).as_integer(), _larger, 0
             ).as_float()
         else:
             lowest = -(1 << (8 * item - 1))
@@ -45,7 +50,7 @@ def function(unit: Unit, compute: str, kind: str) -> Code:
         code.store(target + number * item, value.to(element).value)
 
     # Short runs are mostly overhead, so runs that are all whole vectors of one length get a plainer loop.
-    with code.builder.if_then(code.test(line % group + size % group + group % _LANES, "==", 0)):
+    with code.builder.if_then(are_whole(code, size, line, group)):
         with code.each(0, size // group) as number:
             one_run(number * group, group, number, True)
         code.finish(size // group)

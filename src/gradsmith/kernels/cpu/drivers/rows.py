@@ -42,13 +42,23 @@ class _Move(NamedTuple):
     runs: Runs
 
 
+class _PoolInput(NamedTuple):
+    """The pooling of one of the kernel's inputs, which is read in place if its runs are whole vectors.
+
+    Otherwise a vector could reach past the input's end, so `copy` first puts the block in a padded buffer.
+    """
+
+    copy: _Evaluate
+    move: _Move
+
+
 class Rows:
     """The driver for rows: the steps that it runs on each block. A leaf stands for each buffer."""
 
     def __init__(self, graph: Graph, key: KernelKey):
         self._graph, self._key = graph, key
         self._runs, self._read = reaching.runs_in(graph), leaves_of(graph.outputs)
-        self._steps: list[_Evaluate | _Move] = []
+        self._steps: list[_Evaluate | _Move | _PoolInput] = []
         self._buffers: list[Node] = []
         self._pooled: dict[Node, Node] = {}
         self._repeated: dict[Node, Node] = {}
@@ -84,15 +94,23 @@ class Rows:
         return self._buffers[-1]
 
     def _pool(self, batch: Sequence[Node]) -> None:
-        counts = [node for node in batch if node.op == "sum" and node.args[0].attr == 1]
-        sources = {node.args[0]: self._buffer() for node in batch if node not in counts}
-        if sources:
-            self._evaluate(list(sources), list(sources.values()))
-        for node in batch:
+        slots = dict(zip(self._graph.inputs, self._key.inputs, strict=True))
+        plain = {
+            node for node, slot in slots.items() if (slot.kind, slot.dtype) == (Kind.FULL, self._key.compute)
+        }
+        poolings = {node: _pooling(node) for node in batch}
+        sources = {operand: self._buffer() for kind, operand in poolings.values() if kind != "count"}
+        if computed := {operand: buffer for operand, buffer in sources.items() if operand not in plain}:
+            self._evaluate([*computed], [*computed.values()])
+        for node, (kind, operand) in poolings.items():
             target = self._pooled[node] = self._buffer()
-            kind = "size" if (node.op, node.args[0].op) == ("amax", "abs") else node.op
-            source = sources.get(node.args[0], target)
-            self._steps.append(_Move("count" if node in counts else kind, source, target, node.attr))
+            move = _Move(kind, sources.get(operand, target), target, node.attr)
+            if operand in plain:
+                self._steps.append(
+                    _PoolInput(_Evaluate(self._reading([operand], {}), [move.source], None), move)
+                )
+            else:
+                self._steps.append(move)
 
     def _evaluate(self, roots: Sequence[Node], targets: Sequence[Node] | None) -> None:
         def runs_of(node: Node) -> Runs | None:
@@ -135,36 +153,49 @@ class Rows:
         given = dict(zip(self._graph.inputs, zip(key.inputs, addresses, strict=False), strict=True))
         function: Callable[[str], Code] = cache(partial(pooling.function, unit, key.compute))
         block = code.word(part.geometry, Header.GRANULE)
+        counts: dict[Runs, Int] = {}
+
+        def move(step: _Move, source: Scalar, size: Int) -> None:
+            moved = code.invoke(function(step.kind), source, buffers[step.target], size, *rows[step.runs])
+            counts[step.runs] = code.int(moved)
+
+        def evaluate(step: _Evaluate, begin: Int, end: Int) -> None:
+            shift = 0 if step.runs else begin * item
+            inside = {node: (Slot(Kind.FULL, key.compute), buffers[node] - shift) for node in buffers}
+            operands = [
+                given.get(node) or inside[node] for node in (*step.graph.inputs, *(step.targets or ()))
+            ]
+            if step.targets is None:
+                operands += zip(key.outputs, addresses[len(key.inputs) :], strict=True)
+            slots, places = zip(*operands, strict=True)
+            # While the last sweep writes one block, the next block's inputs arrive.
+            full = [pair for node, pair in given.items() if pair[0].kind is Kind.FULL and node in self._read]
+            ahead = full if step.targets is None else []
+            places += tuple(code.int(block) * ITEM_SIZE[slot.dtype] + address for slot, address in ahead)
+            sweep = Sweep(unit, step.graph, key.compute, slots, ahead=[slot.dtype for slot, _ in ahead])
+            if step.runs:
+                sweep.run(code, part, places, 0, counts[step.runs])
+            else:
+                sweep.cover(code, part, places, begin, end)
+
         with code.each(start, stop, block) as begin:
             end = (begin + block).at_most(stop)
-            counts: dict[Runs, Int] = {}
             for step in self._steps:
-                if isinstance(step, _Move):
-                    moved = code.invoke(
-                        function(step.kind),
-                        buffers[step.source],
-                        buffers[step.target],
-                        end - begin,
-                        *rows[step.runs],
-                    )
-                    counts[step.runs] = code.int(moved)
-                    continue
-                shift = 0 if step.runs else begin * item
-                inside = {node: (Slot(Kind.FULL, key.compute), buffers[node] - shift) for node in buffers}
-                operands = [
-                    given.get(node) or inside[node] for node in (*step.graph.inputs, *(step.targets or ()))
-                ]
-                if step.targets is None:
-                    operands += zip(key.outputs, addresses[len(key.inputs) :], strict=True)
-                slots, places = zip(*operands, strict=True)
-                # While the last sweep writes one block, the next block's inputs arrive.
-                full = [
-                    pair for node, pair in given.items() if pair[0].kind is Kind.FULL and node in self._read
-                ]
-                ahead = full if step.targets is None else []
-                places += tuple(code.int(block) * ITEM_SIZE[slot.dtype] + address for slot, address in ahead)
-                sweep = Sweep(unit, step.graph, key.compute, slots, ahead=[slot.dtype for slot, _ in ahead])
-                if step.runs:
-                    sweep.run(code, part, places, 0, counts[step.runs])
+                if isinstance(step, _Evaluate):
+                    evaluate(step, begin, end)
+                elif isinstance(step, _Move):
+                    move(step, buffers[step.source], end - begin)
                 else:
-                    sweep.cover(code, part, places, begin, end)
+                    are_whole = pooling.are_whole(code, end - begin, *rows[step.move.runs])
+                    with code.builder.if_then(code.builder.not_(are_whole)):
+                        evaluate(step.copy, begin, end)
+                    in_place = begin * item + given[step.copy.graph.inputs[0]][1]
+                    move(step.move, code.choose(are_whole, in_place, buffers[step.move.source]), end - begin)
+
+
+def _pooling(reduction: Node) -> tuple[str, Node]:
+    """The name of the function in `pooling` that does a reduction, and the values that it takes."""
+    (operand,) = reduction.args
+    if (reduction.op, operand.op) == ("amax", "abs"):
+        return "size", operand.args[0]
+    return "count" if reduction.op == "sum" and operand.attr == 1 else reduction.op, operand
