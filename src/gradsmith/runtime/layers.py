@@ -103,7 +103,8 @@ def call_inputs(
 ) -> dict[str, Any]:
     """The arguments of a layer's call, by the names of the inputs that are not bound."""
     free = [name for name in definition.signature.inputs if name not in bound]
-    given = dict(zip(free, args, strict=False))
+    # The compiler of torch 2.9 takes any `zip` for a strict one.
+    given = {name: args[position] for position, name in enumerate(free[: len(args)])}
     if len(args) > len(free) or any(name in given or name not in free for name in kwargs):
         raise GradsmithError(
             f"This layer of `{definition.name}` is called with ({', '.join(free)}), and got {len(args)} "

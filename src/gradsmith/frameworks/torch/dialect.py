@@ -11,6 +11,7 @@ DIALECT = source.Dialect(
         **source.OPERATORS,
         **source.REDUCED,
         **{name: f"torch.{name}(a)" for name in _SAME_NAME.split()},
+        "ne": "~(a == b)",  # A DTensor of torch 2.9 has no `!=`.
         "where": "torch.where(a, b, c)",
         "power_of_two": "torch.exp2(a)",
         "pow": "torch.pow(a, b)",
