@@ -312,7 +312,12 @@ def lora(self, x):
         ),
         lambda: Net(lambda self, x: self.cell(x, x * 0), cell=nn.RNNCell(6, 6)),
         lambda: Net(lambda self, x: ((y := self.a(x[:2])) - y.flip(0)).exp(), a=nn.Linear(6, 6)),
-        lambda: Net(lambda self, x: x + 0.0 * self.later.abs(), later=nn.Parameter(torch.ones(1))),
+        pytest.param(
+            lambda: Net(lambda self, x: x + 0.0 * self.later.abs(), later=nn.Parameter(torch.ones(1))),
+            marks=pytest.mark.xfail(
+                torch.__version__ < "2.10", reason="It cannot safely read a saved factor."
+            ),
+        ),
         lambda: Net(lambda self, x: self.a({"value": x})["value"], a=nn.Identity()),
         lambda: Net(
             lambda self, x: self.head(x + self.token), token=nn.Parameter(torch.ones(6)), head=closed()

@@ -207,7 +207,8 @@ def filled(template: Any, tensors: Sequence[Any]) -> Any:
         return type(template)(*[filled(value, tensors) for value in template])
     if type(template) in (tuple, list):
         return type(template)([filled(value, tensors) for value in template])
-    if template is None or isinstance(template, int | float | str):
+    # `torch.compile` traces this, and in torch 2.9 it cannot take a union of types.
+    if template is None or isinstance(template, (int, float, str)):
         return template
     return nested.mapped(template, SlotRef, lambda _, one: tensors[one.slot])
 
