@@ -34,7 +34,8 @@ environment core "$(python_of 3.10)" $(oldest dependencies torch plot) tensorboa
   tests/cli/test_{check,show,targets}.py -k 'not every_op_of_the_file' \
   tests/tools/{test_report,port/test_record,watch/test_run}.py
 
-# JAX needs a later Python and NumPy. torch 2.10 is the release that brings the oldest Triton.
-environment extras "$(python_of 3.11)" $(oldest jax gpu) torch==2.10.0
+# JAX needs a later Python and NumPy. torch 2.10 is the release that brings the oldest Triton, whose
+# interpreter fails on loops from NumPy 2.4.
+environment extras "$(python_of 3.11)" $(oldest jax gpu) torch==2.10.0 'numpy<2.4'
 "$bin/pytest" "${options[@]}" --frameworks jax tests/conformance tests/frameworks/jax \
   tests/kernels/gpu/test_ahead_of_time.py tests/frameworks/torch/test_gpu.py

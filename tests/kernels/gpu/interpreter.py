@@ -95,6 +95,9 @@ def interpret(kernel, grid, *arguments, **options):
     spans = [_span(argument) for argument in arguments if torch.is_tensor(argument)]
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
         patch.setitem(kernel.fn.__globals__, "libdevice", LIBDEVICE)
+        # The interpreter takes over only the modules that the kernel's globals name, and `tl.max` uses this
+        # one.
+        patch.setitem(kernel.fn.__globals__, "_core", tl.core)
         patch.setattr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         patch.setattr(builder, "cast_impl", _cast_to_nearest)
         patch.setattr(builder, "create_splat", _splat)
