@@ -148,6 +148,8 @@ def _advice(name: str) -> str:
         return f".\nThat op is in the catalogue: write `gs.ops.{name}`."
     if name == "Layer":
         return f".\nName its framework: {', '.join(f'`gs.{one}.Layer`' for one in _FRAMEWORKS)}."
+    if name == "attach":
+        return ".\nWrite `gs.torch.attach`."
     if name in ("jax", "numpy", "tensorflow"):
         return ".\nCall an op with that framework's tensors as they are. For a layer, use `gs.keras.Layer`."
     close = _difflib.get_close_matches(name, __all__, n=1, cutoff=0.8)

@@ -16,6 +16,9 @@ instance = fixture_model()
 def build():
     return fixture_model()
 
+def with_arguments():
+    return fixture_model(), ()
+
 def faulty():
     model = fixture_model()
     model.norm = nn.BatchNorm2d(3, eps=1e-2)
@@ -46,7 +49,7 @@ def diff(capfd, monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", ["build", "instance"])
+@pytest.mark.parametrize("name", ["with_arguments", "instance"])
 def test_a_faithful_port_exits_with_0(diff, name):
     code, out, _ = diff(name, "--strict")
     assert code == 0

@@ -47,7 +47,9 @@ def port_for(recording: Path, target: str, names: list[str] | None) -> tuple[obj
     renames = dict(map(_pair, names or ()))
     # A bad file is reported before the port's framework takes its seconds to load.
     with storage.opened(recording):
-        return targets.built(target, "the port"), renames
+        built = targets.built(target, "the port")
+    # A function that was written for `gradsmith record` also returns arguments.
+    return built[0] if isinstance(built, tuple | list) and len(built) == 2 else built, renames
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -193,6 +193,7 @@ def many(x, *, a: bool, b: bool, c: bool, d: bool, e: bool, f: bool, g: bool):
         (gs.ops.rbf, "caffe", "no target 'caffe'.\nChoose one of torch, triton, mindspore"),
         (gs.ops.rbf, ["torch"], "no target"),
         (len, "torch", "needs a gradsmith op"),
+        (dict, "torch", "with `gs.lift`"),
     ],
 )
 def test_refusals_name_the_cause(op, target, message):

@@ -120,6 +120,12 @@ def test_a_failed_call_leaves_the_parameter_in_its_place():
         ("Linear", {"weight": coarse}, "no class of modules"),
         (nn.Linear, {"weight": gs.torch.Layer(coarse)}, "a layer of its own"),
         (nn.Linear, {"weight": coarse, "input": lambda x: 3}, "returned a `int`"),
+        (
+            nn.Linear,
+            {"weight": lambda w: gs.ops.mx_quantize(w, format="e4m3")},
+            "gets the module, not a tensor",
+        ),
+        (nn.Linear, {"weight": gs.ops.lsq}, r"missing `scale`(?s:.*)functools.partial"),
     ],
 )
 def test_bad_input_is_refused_and_changes_nothing(kinds, arguments, words):

@@ -100,6 +100,8 @@ def test_the_largest_modules_are_fused_and_the_model_stays_itself():
     assert repr(model) == repr(twin)
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     assert "It multiplies matrices" in str(report)
+    with pytest.raises(gs.GradsmithError, match="changed the model in place"):
+        report(None)
     report.undo()
     assert kernel_calls(model, twin) == 0
     assert [vars(one).keys() for one in model] == [vars(one).keys() for one in twin]

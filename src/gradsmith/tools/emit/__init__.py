@@ -8,6 +8,7 @@ from gradsmith import frameworks
 from gradsmith.adapters.emitting import EMITTERS, Emitter
 from gradsmith.adapters.emitting.draft import Draft
 from gradsmith.errors import GradsmithError
+from gradsmith.language.kinds import framework_of
 from gradsmith.runtime.op import Op, definition_of
 from gradsmith.tools.emit.definition import DefinitionEmitter
 
@@ -23,6 +24,11 @@ def emit(op: Op[...], target: str) -> str:
     `target` is "torch", "triton", "mindspore", "mxnet", "jax" or "tensorflow", and need not be installed.
     "gradsmith" gives the op's definition.
     """
+    if isinstance(op, type) or framework_of(type(op)) == "torch":
+        raise GradsmithError(
+            f"`gs.emit` needs a gradsmith op, and got `{getattr(op, '__name__', type(op).__name__)}`.\n"
+            f"Turn hand-written torch code into an op first, with `gs.lift`. Of a layer, pass `layer.op`."
+        )
     definition, emitter = definition_of(op, "`gs.emit`"), emitter_for(target)
     if definition.step is not definition and not isinstance(emitter, DefinitionEmitter):
         raise GradsmithError(

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from gradsmith.adapters.undo import uninterrupted
+from gradsmith.errors import GradsmithError
 from gradsmith.tools.fuse.forward import FusedForward
 from gradsmith.tools.fuse.trials import Times
 from gradsmith.tools.model.tree import label
 from gradsmith.tools.report import Report
+from gradsmith.tools.report.finding import listed
 from gradsmith.tools.report.layout import Table, figure
 
 
@@ -40,6 +42,13 @@ class FuseReport(Report):
             for one in self._fused:
                 one.forward.remove()
 
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        """Explains `model = gs.fuse(model, x)`, which is how `torch.compile` is used."""
+        raise GradsmithError(
+            "`gs.fuse` returns a report, which cannot be called.\n"
+            "It has changed the model in place, so go on calling the model that you gave it."
+        )
+
     def _title(self) -> str:
         return f"gs.fuse of {self._model}"
 
@@ -55,8 +64,12 @@ class FuseReport(Report):
         for one in self._left:
             alike[one.reason].append(one)
         left = [
-            [label(first.name) + f" and {len(more)} more" * bool(more), first.kind, f"It {reason}."]
-            for reason, (first, *more) in alike.items()
+            [
+                listed([label(one.name) for one in group], 2),
+                listed(list(dict.fromkeys(one.kind for one in group)), 2),
+                f"It {reason}.",
+            ]
+            for reason, group in alike.items()
         ]
         tables = [
             Table(

@@ -4,6 +4,7 @@ Files outlive releases. Every later one must read versions 1 and 2 as docs/recor
 """
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -62,7 +63,12 @@ def opened(source: Recording | files.PathLike, tool: str = "`gs.diff`") -> Itera
     if isinstance(source, Recording):
         yield source._content
         return
-    path = files.as_path(source, f"{tool}, unless it is given a recording,")
+    if not isinstance(source, str | os.PathLike):
+        raise GradsmithError(
+            f"{tool} needs a path or a recording as its first argument, and got a `{type(source).__name__}`."
+            f"\nPass `gs.record(reference, x)` or the file that it has saved, and then the port."
+        )
+    path = files.as_path(source, tool)
     with _open(path) as file:
         metadata = file.metadata() or {}
         _check_version(path, metadata)

@@ -30,6 +30,9 @@ class Handle:
     def __init__(self, names: list[str], undo: ExitStack):
         self.names, self._undo = names, undo
 
+    def __repr__(self) -> str:
+        return f"<gradsmith ops attached to {len(self.names)} module{'s' * (len(self.names) != 1)}>"
+
     def remove(self) -> None:
         self._undo.close()
 
@@ -130,8 +133,8 @@ def _attach(name: str, module: nn.Module, weight: Given, input: Given, undo: Exi
         keys = _weights(module) if role == "weight" else ["input"]
         if not keys:
             raise GradsmithError(
-                f"{title} has no parameter `weight`. It may be pruned or parametrised.\n"
-                f"Make that permanent first, or put the module in `exclude`."
+                f"{title} has no parameter `weight`.\nLeave it out of `kinds`, or put it in `exclude`. If "
+                f"its weight is pruned or parametrised, make that permanent first."
             )
         code = getattr(inspect.unwrap(module.forward), "__code__", None)
         if role == "weight" and code and any("checkpoint" in word for word in code.co_names):
@@ -145,13 +148,20 @@ def _attach(name: str, module: nn.Module, weight: Given, input: Given, undo: Exi
 
 def _applied(title: str, module: nn.Module, key: str, given: Any, undo: ExitStack) -> Applied:
     if isinstance(given.func if isinstance(given, partial) else given, Op):
+        _check_complete(given)
         op: Applied = given
         return op
-    if not isinstance(layer := given(module), nn.Module):
-        raise GradsmithError(
-            f"For {title}, the function given to `gs.torch.attach` returned a `{type(layer).__name__}`.\n"
-            f"It takes a module and returns a `gs.torch.Layer`. For a function of a tensor, use `@gs.op`."
-        )
+    function = f"For {title}, the function given to `gs.torch.attach`"
+    advice = (
+        "It gets the module, not a tensor, and returns a `gs.torch.Layer`. To set an op's options, you can "
+        "also pass `functools.partial(op, ...)`."
+    )
+    try:
+        layer = given(module)
+    except Exception as error:
+        raise GradsmithError(f"{function} raised {type(error).__name__}: {error}\n{advice}") from error
+    if not isinstance(layer, nn.Module):
+        raise GradsmithError(f"{function} returned a `{type(layer).__name__}`.\n{advice}")
     if hasattr(module, name := f"{key}_op") or isinstance(module, nn.Sequential | nn.ModuleList):
         raise GradsmithError(f"{title} cannot take a child named `{name}`.\nPass an op in place of a Layer.")
     if (parameter := next(module.parameters(), None)) is not None:
@@ -159,6 +169,18 @@ def _applied(title: str, module: nn.Module, key: str, given: Any, undo: ExitStac
     undo.callback(module._modules.pop, name, None)
     module.add_module(name, layer.train(module.training))
     return name
+
+
+def _check_complete(given: Any) -> None:
+    """Raises if an op needs more than one tensor, which would otherwise show only in the model's call."""
+    call: Any = given if isinstance(given, partial) else partial(given)
+    try:
+        call.func._definition.signature.bind((*call.args, 0.0), call.keywords)
+    except GradsmithError as error:
+        raise GradsmithError(
+            f"{str(error).splitlines()[0]}\n`gs.torch.attach` passes it one tensor. Set the rest with "
+            f"`functools.partial(op, ...)`, or to learn one, with `lambda module: gs.torch.Layer(op, ...)`."
+        ) from None
 
 
 def _hook_of(module: nn.Module, kind: type["_Hook"]) -> Any:
