@@ -70,7 +70,7 @@ def test_the_worst_comes_first_and_tables_go_where_they_belong():
 
 def test_the_terminal_shows_ten_of_a_kind_and_counts_the_rest():
     shown = str(Sample(*["warning"] * 25, "note"))
-    assert shown.count("code-warning  layer") == 10
+    assert shown.count("code-warning at layer") == 10
     assert "15 more" in shown
     assert "code-note" in shown
 
@@ -133,6 +133,11 @@ def test_a_narrow_terminal_leaves_out_spare_columns_first(monkeypatch):
 def test_backticks_mark_code_on_the_page():
     assert "<p>use <code>a &lt; b</code> here</p>" in Sample("note", text="use `a < b` here")._repr_html_()
     assert "<p>one ` alone</p>" in Sample("note", text="one ` alone")._repr_html_()
+
+
+def test_a_quoted_line_is_code_on_the_page():
+    page = Sample("note", text="Wrong.\nLine 7: return `a` < b")._repr_html_()
+    assert "Line 7: <code>return `a` &lt; b</code>" in page
 
 
 def test_json_is_strict(tmp_path):

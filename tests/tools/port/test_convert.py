@@ -108,7 +108,7 @@ def test_a_function_that_fails_leaves_the_port_as_it_was():
 def test_the_buffers_that_mindspores_loader_drops_are_named(command):
     assert command("record both.py:from_torch -o file")[0] == 0
     code, said = command("convert file both.py:in_mindspore -o port.ckpt")
-    assert (code, "warning not-loaded table" in said, "note not-loaded same" in said) == (0, True, True)
+    assert (code, "warning not-loaded at table" in said, "note not-loaded at same" in said) == (0, True, True)
     assert ms.load_checkpoint("port.ckpt")["table"].asnumpy().tolist() == [0, 1, 2, 3]
     assert sorted(set(os.listdir()) - {"__pycache__"}) == ["both.py", "file", "port.ckpt"]
 

@@ -152,7 +152,7 @@ def test_a_start_that_is_plainly_not_random():
 
 def test_hints_name_the_cause():
     report = gs.diff(gs.record(nn.LeakyReLU(), data()), ms.nn.LeakyReLU())
-    assert "negative_slope is 0.01, and alpha is 0.2" in finding(report, "forward").fix
+    assert "`negative_slope` is 0.01 in the reference, and `alpha` is 0.2" in finding(report, "forward").fix
     port = Net(lambda self, x: x @ self.weight, weight=nn.Parameter(torch.zeros(6, 6)))
     assert "matches if transposed" in finding(compare(nn.Linear(6, 6, bias=False), port), "forward").fix
     assert "transposed" not in str(
@@ -179,7 +179,7 @@ def test_ten_causes_over_a_hundred_layers():
         *(nn.Sequential(*side) for side in zip(*(pair() for pair in pairs * 10), strict=True)), data(32, 6)
     )
     assert faulty(report) == [str(index) for index in range(100)]
-    entries = re.findall(r"(?m)^(error|warning|note) \S+  (\d*)", str(report))
+    entries = re.findall(r"(?m)^(error|warning|note) \S+ at (\d*)", str(report))
     assert sorted(where for severity, where in entries if severity == "error") == list("0123456789")
     assert len(entries) <= 15
     assert "The same at 10, 20, 30, 40, 50, 60 and 3 more." in str(report)

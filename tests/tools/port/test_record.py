@@ -70,7 +70,7 @@ def test_a_version_2_file_still_opens():
         ("unsaved-buffer", "unsaved"),
     ]
     assert (
-        "p is 0.25, and p is 0.26"
+        "`p` is 0.25 in the reference, and 0.26 in the port"
         in report.findings[[one.code for one in report.findings].index("forward")].fix
     )
 

@@ -130,7 +130,7 @@ def dots(run):
 def test_a_layer_with_a_parametrised_weight_shows_its_own_result():
     model = mlp()
     nn.utils.parametrizations.weight_norm(model[2])
-    assert dots(watched(model, data()))[2:] == [("2", f"{15**0.5:.3g}")]
+    assert dots(watched(model, data()))[2:] == [("2 (ParametrizedLinear)", f"{15**0.5:.3g}")]
 
 
 def test_reused_modules_get_one_dot_each_and_curves_over_time():

@@ -35,7 +35,7 @@ def entries(groups: Sequence[Sequence[Finding]]) -> list[Finding]:
     counts = Counter(finding.code for group in notes for finding in group)
     message = f"Also {', '.join(f'{count} of `{code}`' for code, count in counts.items())}."
     fix = "They are in `.findings` and the JSON form, and are printed once the errors are mended."
-    rest = Finding("others", "note", f"{counts.total()} notes", message, fix)
+    rest = Finding("others", "note", f"{counts.total()} places", message, fix)
     return [*map(_entry, groups[: -len(notes)]), rest]
 
 

@@ -74,7 +74,10 @@ def _namesakes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[tuple
 def _differing(
     pairs: list[tuple[str, str]], theirs: Mapping[str, Any], ours: Mapping[str, Any], of: str = ""
 ) -> Hint:
-    said = "; ".join(f"{a} is {theirs[a]!r}, and {b} is {ours[b]!r} in the port" for a, b in pairs)
+    said = "; ".join(
+        f"`{a}` is {theirs[a]!r} in the reference, and {f'`{b}` is ' * (a != b)}{ours[b]!r} in the port"
+        for a, b in pairs
+    )
     text = said and f"The settings{of and f' of `{of}`'} differ: {said}."
     return Hint(text, tuple(name for name, _ in pairs), is_setting=bool(pairs))
 

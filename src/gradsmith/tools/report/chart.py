@@ -88,13 +88,17 @@ def lines(
         edges=(_LEFT, right),
         margins={kind: y for one in drawn for _, y, kind, _ in one["dots"] if not _TOP <= y <= bottom},
         x_ticks=[(x_of(x), text) for x, text in x_ticks],
-        y_ticks=[(y_of(y), f"1e{y:.0f}" if is_log else f"{y:.4g}") for y in y_ticks],
+        y_ticks=[(y_of(y), _power_of_ten(y) if is_log else f"{y:.4g}") for y in y_ticks],
     )
 
 
 def row(charts: Sequence[Markup], caption: str) -> Markup:
     """Charts side by side, on as many lines as they need."""
     return page.render("charts.html", charts=charts, caption=caption)
+
+
+def _power_of_ten(exponent: float) -> str:
+    return f"{10**exponent:g}" if abs(exponent) <= 3 else f"1e{exponent:.0f}"
 
 
 def _kind(height: float, style: str, is_log: bool) -> str:
@@ -106,10 +110,10 @@ def _span(arrays: Sequence[ArrayLike]) -> tuple[float, float]:
     values = np.clip(values[np.isfinite(values)], -1e300, 1e300)
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
     size = max(-low, high)
-    # A constant, perhaps with rounding errors, goes in the middle.
-    return (
-        (low, high) if high - low > 1e-3 * size + 1e-300 else (low - (size / 2 or 1), high + (size / 2 or 1))
-    )
+    if high - low > 1e-3 * size + 1e-300:
+        return low, high
+    # A constant, perhaps with rounding errors, goes in the middle. Zero goes at the bottom, as a rate should.
+    return low - size / 2, high + (size / 2 or 1)
 
 
 def _ticks(low: float, high: float, whole: bool = False, count: int = 6) -> list[float]:

@@ -35,7 +35,7 @@ def renderable(outline: Outline) -> RenderableType:
             continue
         heading = text(f"{finding.severity} {finding.code}", _STYLES[finding.severity])
         lines = [finding.message, *([f"Fix: {finding.fix}"] if finding.fix else [])]
-        parts += [Text(), Text.assemble(heading, "  ", text(finding.where), overflow="fold")]
+        parts += [Text(), Text.assemble(heading, " at ", text(finding.where), overflow="fold")]
         parts.append(Padding(text("\n".join(lines)), (0, 0, 0, 2), expand=False))
     for (severity, code), count in counts.items():
         if count > _MOST_ALIKE:

@@ -21,7 +21,8 @@ _SMALL = (520, 140)
 
 
 def of_journal(journal: Journal) -> list[Figure]:
-    by_module = health.calls_by_module(journal.latest().calls)
+    called = health.calls_by_module(journal.latest().calls)
+    by_module = {_title(name, journal): calls for name, calls in called.items()}
     layers = {name: calls for name, calls in by_module.items() if any(call._is_layer for call in calls)}
     memory, histograms = _memory(by_module), _histograms(layers, journal)
     parts = {
@@ -33,16 +34,23 @@ def of_journal(journal: Journal) -> list[Figure]:
     return [Figure(title, markup) for title, markup in parts.items() if isinstance(markup, Markup)]
 
 
+def _title(name: str, journal: Journal) -> str:
+    """A module's name in a chart. A bare number, as in a Sequential, would read as a figure."""
+    about = journal.modules.get(name)
+    return f"{name} ({about.kind})" if about and name.isdigit() else label(name)
+
+
 def _depth(by_module: Mapping[str, list[WatchedCall]]) -> Markup | None:
     norms = {name: tables.summary(calls).grad_norm for name, calls in by_module.items()}
-    shown = {label(name): norm for name, norm in norms.items() if norm is not None}
+    shown = {name: norm for name, norm in norms.items() if norm is not None}
     if not shown:
         return None
     hints = [f"{name}: {figure(norm)}" for name, norm in shown.items()]
     series = Series("norm", range(len(shown)), list(shown.values()), "gradient", hints)
     caption = (
-        "One dot for each innermost module, in the order of their first calls, with the norm at its result "
-        "over all its calls. Point at a dot for its name. Red is not finite, and amber is zero."
+        "Each dot is an innermost module, in the order of their first calls. Its height is the norm of the "
+        "gradient at its result, over all its calls. Point at a dot for its name. Red is not finite, and "
+        "amber is zero."
     )
     return chart.row([chart.lines("", [series], (1120, 260), is_log=True, names=list(shown))], caption)
 
@@ -60,11 +68,11 @@ def _time(by_module: Mapping[str, list[WatchedCall]]) -> Markup | None:
             norms.update(enumerate(call._norms if call._means else norm, len(means)))
             first = next(iter(call.outputs.values()), None)
             means += call._means or [math.nan if first is None or first.nonfinite else first.mean]
-        title = f"{label(name)}: {'firing rate' if name in rates else 'mean output'}"
+        title = f"{name}: {'firing rate' if name in rates else 'mean output'}"
         charts.append(chart.lines(title, [Series("mean", range(len(means)), means)], _SMALL))
         gradient = Series("norm", list(norms), list(norms.values()), "gradient")
-        charts.append(chart.lines(f"{label(name)}: gradient norm", [gradient], _SMALL, is_log=True))
-    caption = "Each call of a reused module, or each step of a scan, from the first to the last."
+        charts.append(chart.lines(f"{name}: gradient norm", [gradient], _SMALL, is_log=True))
+    caption = "The x axis counts the calls of a reused module, or the steps of a scan."
     caption += f" These are {_MOST_TIMED} of {len(timed)} modules." * (len(timed) > _MOST_TIMED)
     return chart.row(charts, caption) if charts else None
 
@@ -78,7 +86,7 @@ def _is_spikes(call: WatchedCall) -> bool:
 
 
 def _memory(by_module: Mapping[str, list[WatchedCall]]) -> dict[str, Any]:
-    sizes = [(label(name), tables.summary(calls).saved_bytes or 0) for name, calls in by_module.items()]
+    sizes = [(name, tables.summary(calls).saved_bytes or 0) for name, calls in by_module.items()]
     sizes = sorted((pair for pair in sizes if pair[1]), key=lambda pair: -pair[1])
     if not sizes:
         return {}
@@ -94,7 +102,7 @@ def _memory(by_module: Mapping[str, list[WatchedCall]]) -> dict[str, Any]:
 
 def _histograms(by_module: Mapping[str, list[WatchedCall]], journal: Journal) -> dict[str, Any]:
     results = [
-        (label(name), _bars(calls[-1].outputs.get(path)), _bars(calls[-1].output_grads.get(path)))
+        (name, _bars(calls[-1].outputs.get(path)), _bars(calls[-1].output_grads.get(path)))
         for name, calls in by_module.items()
         for path in list(calls[-1].outputs)[:1]
     ]

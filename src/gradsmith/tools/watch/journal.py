@@ -66,6 +66,15 @@ class ParameterStatistics(Statistics):
     grad: Statistics | None = None
 
 
+class ModuleInfo(NamedTuple):
+    """A module, as the module tree shows it."""
+
+    type: str
+    training: bool
+    # What people are told that it is: the op of a plain gradsmith layer, and otherwise its class.
+    kind: str
+
+
 class MemberInfo(NamedTuple):
     """A parameter or buffer, as the module tree shows it."""
 
@@ -106,8 +115,7 @@ class Journal:
         self.values: dict[str, Statistics] = {}
         self.grads: dict[str, Statistics] = {}
         self.members: list[MemberInfo] = []
-        # Each module's class, and whether it was training.
-        self.modules: dict[str, tuple[str, bool]] = {}
+        self.modules: dict[str, ModuleInfo] = {}
         self.findings: dict[tuple[str, str, str], Finding] = {}
         # The parameters that have had a gradient, and whether all the others should have had one too.
         self.reached: set[str] = set()

@@ -132,8 +132,8 @@ class WatchedRun(Report):
                 for name, one in self.parameters.items()
             },
             "modules": [
-                {"name": name, "type": kind, "training": training}
-                for name, (kind, training) in journal.modules.items()
+                {"name": name, "type": one.type, "training": one.training}
+                for name, one in journal.modules.items()
             ],
             "tensors": [member._asdict() for member in journal.members],
             "events": [event._asdict() for event in self.events],

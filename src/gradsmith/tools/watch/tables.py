@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradsmith.tools.model.tree import label, parent_of
 from gradsmith.tools.report.layout import Table, figure
 from gradsmith.tools.watch import health
-from gradsmith.tools.watch.journal import Journal, MemberInfo, TrainingStep, WatchedCall
+from gradsmith.tools.watch.journal import Journal, MemberInfo, ModuleInfo, TrainingStep, WatchedCall
 from gradsmith.tools.watch.statistics import Statistics, size_of
 
 _MOST_EVENTS = 300
@@ -56,7 +56,7 @@ def of_journal(journal: Journal) -> list[Table]:
         Table(
             f"Modules{which}",
             ("module", "type", "mode", "calls", "output", "std", "grad norm", "blocked", "saved"),
-            [_module_row(name, *about, by_module.get(name, [])) for name, about in journal.modules.items()],
+            [_module_row(name, about, by_module.get(name, [])) for name, about in journal.modules.items()],
             text_columns=3,
             spare=("type", "output"),
         ),
@@ -71,10 +71,10 @@ def of_journal(journal: Journal) -> list[Table]:
     ]
 
 
-def _module_row(name: str, kind: str, training: bool, calls: list[WatchedCall]) -> list[str]:
+def _module_row(name: str, about: ModuleInfo, calls: list[WatchedCall]) -> list[str]:
     depth = name.count(".") + 1 if name else 0
     last = name.removeprefix(parent_of(name)).removeprefix(".")
-    start = [" " * depth + label(last), kind, "train" if training else "eval"]
+    start = [" " * depth + label(last), about.kind, "train" if about.training else "eval"]
     if not calls:
         return [*start, *[""] * 6]
     row = summary(calls)

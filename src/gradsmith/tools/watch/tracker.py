@@ -11,13 +11,20 @@ from typing import Any
 from gradsmith.adapters import Watcher
 from gradsmith.adapters.undo import Undo, uninterrupted
 from gradsmith.adapters.watching import Edge, ViewBase
-from gradsmith.runtime.op import ScanOp
+from gradsmith.runtime.op import Op, ScanOp
 from gradsmith.tools.model import late, nested
 from gradsmith.tools.model.tree import Tree, joined, label
 from gradsmith.tools.report import Finding
 from gradsmith.tools.watch import health
 from gradsmith.tools.watch.backward import BackwardPasses, Flow, Tap
-from gradsmith.tools.watch.journal import KEPT_CALLS, Journal, MemberInfo, TrainingStep, WatchedCall
+from gradsmith.tools.watch.journal import (
+    KEPT_CALLS,
+    Journal,
+    MemberInfo,
+    ModuleInfo,
+    TrainingStep,
+    WatchedCall,
+)
 from gradsmith.tools.watch.memory import Ledger
 from gradsmith.tools.watch.nonfinite import Origins, Taint
 from gradsmith.tools.watch.statistics import Measurer, Statistics, over_time
@@ -189,7 +196,7 @@ class Tracker:
         ready = [(names, member) for names, member in members if adapter.is_ready(member.tensor)]
         self._awaits_lazy = len(ready) < len(members)
         journal.modules = {
-            name: (type(module).__name__, adapter.is_training(module))
+            name: ModuleInfo(type(module).__name__, adapter.is_training(module), _kind_of(module))
             for name, module in self._tree.modules.items()
         }
         journal.members = [
@@ -333,3 +340,8 @@ class Tracker:
 def _signature(name: str, inputs: dict[str, Statistics]) -> Hashable:
     # As text, because NaN equals nothing.
     return name, *(f"{figures.shape} {figures.mean} {figures.norm}" for figures in inputs.values())
+
+
+def _kind_of(module: object) -> str:
+    op, name = vars(module).get("op"), type(module).__name__
+    return op.__name__ if name == "Layer" and isinstance(op, Op) else name

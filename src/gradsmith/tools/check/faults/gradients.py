@@ -187,7 +187,7 @@ def _report_surrogate(subject: Subject, slot: int, found: Difference, how: str, 
     message = f"The gradient of `{subject.slots[slot].name}` differs from the derivative {how}."
     # One note serves for all the parameters of a model.
     about = how if subject.slots[slot].is_state else slot
-    fix = "Nothing, if that is intended. To verify it, pass a reference as `against`."
+    fix = "Nothing, if that is intended. To verify it, give `gs.check` a reference as `against`."
     findings.add(
         "surrogate", rule_line(subject), f"{message} {_evidence(subject, slot, found)}", fix, about=about
     )
