@@ -89,6 +89,14 @@ def test_a_number_assigned_to_an_input_takes_the_place_of_its_default(backend):
     assert_equal(model.step(f32([0.25, 0.75])).value, [0, 1])
 
 
+def test_only_the_constructor_takes_a_param_or_a_buffer(backend):
+    model = backend.layer(gs.ops.ternary_ste)
+    for name, value in (("threshold", gs.Param(0.5)), ("clip", gs.Buffer(0.5))):
+        with pytest.raises(gs.GradsmithError, match=f"`{name}` of `ternary_ste` cannot be assigned a `gs"):
+            setattr(model.layer, name, value)
+    assert (model.layer.clip, getattr(model.layer, "threshold", None)) == (1, None)
+
+
 def test_an_option_named_training_follows_the_mode(backend):
     model, x = backend.layer(gs.ops.rrelu, lower=0.25, upper=0.75), -np.ones(256, np.float32)
     for training in (True, False, True):

@@ -238,6 +238,17 @@ def test_a_second_derivative(backend):
     assert_equal(backend.second_derivative(product, f32([2, 3])), [2 + 6, 6 + 4])
 
 
+@gs.scan
+def rooted(x, v=gs.State(0.0)):
+    return gs.sqrt(v) + x, v + x
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.needs("scans", "forward_mode")
+def test_a_first_state_that_does_not_move_adds_no_tangent_even_where_its_slope_is_infinite(backend):
+    assert_equal(backend.tangent(rooted, (f32([4, 1]),), (f32([1, 2]),)), [1, 2.25])
+
+
 @pytest.mark.needs("scans", "eager")
 def test_vjp_and_explain(backend):
     x, v = backend.tensor(f32([[1, 2, 3], [4, 5, 6]])), backend.tensor(f32([1, 2]))

@@ -124,9 +124,13 @@ class Entry(Backend):
         if not call.program.is_tuple:
             return self.returned(call, results[0])
         if isinstance(scan := call.program.graph, Scan):
-            states = (timing.without_time(self, state, scan.axis) for state in results[scan.sequences :])
+            states = (self.last_state(state, scan.axis) for state in results[scan.sequences :])
             results = [*results[: scan.sequences], *states]
         return tuple(self.returned(call, result) for result in results)
+
+    def last_state(self, state: Tensor, axis: int) -> Tensor:
+        """A scan's last state as the caller gets it, without its time axis of size 1."""
+        return timing.without_time(self, state, axis)
 
     def forward(self, call: Call, values: Sequence[Any]) -> Sequence[Tensor]:
         """The outputs of the program's graph."""

@@ -78,8 +78,25 @@ def learned_option(op: str, name: str) -> GradsmithError:
 
 
 def binds_input(layer: Any, name: str, value: Any) -> bool:
-    """Whether this assignment binds an input, whose default the layer would otherwise go on using."""
-    if "op" not in vars(layer) or not isinstance(value, numbers.Real):
+    """Whether this assignment binds an input, whose default the layer would otherwise go on using.
+
+    It refuses a `gs.Param` or `gs.Buffer`, since only the constructor makes tensors of those.
+    """
+    if isinstance(value, Description) and "op" in vars(layer):
+        signature = layer.op._definition.signature
+        if name in signature.defaults:
+            kind = f"gs.{type(value).__name__}"
+            raise GradsmithError(
+                f"`{name}` of `{signature.name}` cannot be assigned a `{kind}`.\n"
+                f"Pass `{name}={kind}(...)` to the layer's constructor, or assign one of the framework's own "
+                f"parameters."
+            )
+    return isinstance(value, numbers.Real) and has_default(layer, name)
+
+
+def has_default(layer: Any, name: str) -> bool:
+    """Whether `name` is an input of the layer's op that a call may leave out."""
+    if "op" not in vars(layer):
         return False
     signature = layer.op._definition.signature
     return name in signature.inputs and signature.defaults[name] is not REQUIRED
@@ -101,11 +118,16 @@ def summary(layer: Any, bound: Sequence[str], kind_of: Callable[[str], str | Non
 def call_inputs(
     definition: Definition, bound: Collection[str], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The arguments of a layer's call, by the names of the inputs that are not bound."""
+    """The arguments of a layer's call, by the names of the inputs that are not bound.
+
+    A keyword may also give a scan's state that is bound, in order to carry on from an earlier call.
+    """
     free = [name for name in definition.signature.inputs if name not in bound]
     # The compiler of torch 2.9 takes any `zip` for a strict one.
     given = {name: args[position] for position, name in enumerate(free[: len(args)])}
-    if len(args) > len(free) or any(name in given or name not in free for name in kwargs):
+    if len(args) > len(free) or any(
+        name in given or (name not in free and name not in _states(definition)) for name in kwargs
+    ):
         raise GradsmithError(
             f"This layer of `{definition.name}` is called with ({', '.join(free)}), and got {len(args)} "
             f"argument(s) by position and {sorted(kwargs)} by name.\n"
@@ -116,8 +138,12 @@ def call_inputs(
 
 def data_of(definition: Definition, inputs: Mapping[str, Any]) -> list[Any]:
     """The arguments that bound tensors line up with. That leaves out a scan's states, which lack an axis."""
-    states = definition.signature.states if definition.is_scan else ()
+    states = _states(definition)
     return [value for name, value in inputs.items() if name not in states]
+
+
+def _states(definition: Definition) -> tuple[str, ...]:
+    return definition.signature.states if definition.is_scan else ()
 
 
 def aligned_shape(
@@ -132,8 +158,10 @@ def aligned_shape(
     if len(shape) != 1:
         return tuple(shape)
     subject = f"`{name}` of `{definition.name}`"
+    # `axis` counts in the data's shape, and a scan's state lacks the time axis.
+    is_state = name in _states(definition)
     if shape[0] == 1:
-        return (1,) if data else ()
+        return (1,) if len(data) > (1 if is_state else 0) else ()
     if axis is None:
         raise _no_axis(subject, name, shape[0])
     if not -len(data) <= axis < len(data) or data[axis] != shape[0]:
@@ -142,8 +170,6 @@ def aligned_shape(
             f"Give it the size and axis of the data's channels."
         )
     following = range(axis % len(data) + 1, len(data))
-    # `axis` counts in the data's shape, and a scan's state lacks the time axis.
-    is_state = definition.is_scan and name in definition.signature.states
     time = time if is_state else None
     return (shape[0], *(1 for other in following if time not in (other, other - len(data))))
 

@@ -9,8 +9,9 @@ from tests.frameworks.coupled import V, W, arrays, assert_all_close, leaky, pola
 
 
 def test_a_first_state_lines_up_with_the_data():
-    x = arrays()[0]
-    assert_all_close(gs.keras.Layer(leaky, **coupled.BOUND)(x), coupled.bound(x, W, V))
+    layer, x = gs.keras.Layer(leaky, **coupled.BOUND), arrays()[0]
+    assert_all_close(layer(x), coupled.bound(x, W, V))
+    assert_all_close(layer(x, v=-V[:, None]), coupled.bound(x, W, -V))
 
 
 def test_sequences_get_the_mask_and_last_states_do_not():

@@ -44,6 +44,7 @@ def test_a_layer_of_a_scan_trains_and_is_stored(tmp_path):
     for one in (layer, loaded, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_all_close(one(ms.Tensor(x)), coupled.bound(x, W, V))
         assert_all_close(step(one, x), gradients(coupled.bound, x, W, V))
+    assert_all_close(layer(ms.Tensor(x), v=ms.Tensor(-V[:, None])), coupled.bound(x, W, -V))
 
 
 @pytest.mark.parametrize(("op", "function"), [(normed, coupled.reduced), (polar, coupled.paired)])

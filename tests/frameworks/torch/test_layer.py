@@ -153,6 +153,15 @@ def test_a_subclass_may_assign_its_parameter_later():
     CHANNEL.check_step(layer)
 
 
+def test_a_tensor_assigned_to_an_input_takes_the_place_of_its_default():
+    layer, x = gs.torch.Layer(gs.ops.ternary_ste), torch.tensor([0.25, 0.75])
+    layer.threshold = torch.tensor(0.5)
+    assert layer(x).tolist() == copy.deepcopy(layer)(x).tolist() == [0, 1]
+    assert layer(x, 0.8).tolist() == [0, 0]
+    layer.threshold = None
+    assert layer(x).tolist() == [1, 1]
+
+
 def test_a_deep_copy_has_its_own_state_and_options():
     model = Together()
     twin = copy.deepcopy(model)

@@ -1,5 +1,6 @@
 """Forward mode, derived from reverse mode, so that a rule holds in both."""
 
+from collections.abc import Collection
 from functools import reduce
 from operator import add
 
@@ -12,11 +13,16 @@ from gradsmith.compiler.simplify import simplify
 from gradsmith.errors import GradsmithError
 
 
-def tangents(graph: Graph, moving: tuple[int, ...]) -> Graph:
+def tangents(graph: Graph, moving: tuple[int, ...], states: Collection[int] = ()) -> Graph:
+    """The graph of the outputs' tangents.
+
+    In a scan's step, `states` are the positions whose tangent is zero until something that moves reaches
+    them. Such a zero makes no NaN, even where the slope is infinite.
+    """
     seeds = {position: leaf(f"d{graph.inputs[position].attr}") for position in moving}
     outputs = []
     for output in graph.outputs:
-        terms = [term for position, seed in seeds.items() for term in _terms(graph, output, position, seed)]
+        terms = [term for at, seed in seeds.items() for term in _terms(graph, output, at, seed, at in states)]
         outputs.append(reduce(add, terms) if terms else const(0.0))
     return Graph(f"{graph.name}_tangent", (*graph.inputs, *seeds.values()), simplify(outputs))
 
@@ -28,9 +34,9 @@ def no_forward_mode(name: str) -> GradsmithError:
     )
 
 
-def _terms(graph: Graph, output: Node, position: int, tangent: Node) -> list[Node]:
+def _terms(graph: Graph, output: Node, position: int, tangent: Node, is_state: bool) -> list[Node]:
     """The terms of the output's tangent that come from one input. They are the transpose of backward."""
-    terms = _Linear(graph, Usage(frozenset({position}))).terms(output, tangent)
+    terms = _Linear(graph, Usage(frozenset({position}))).terms(output, tangent, may_be_unused=is_state)
     if not any(node.op in REDUCTIONS and tangent in node.leaves for node in walk(terms)):
         # The Jacobian is diagonal, and so its own transpose: the tangent can take the place of `dy`.
         return terms
@@ -47,8 +53,8 @@ def _terms(graph: Graph, output: Node, position: int, tangent: Node) -> list[Nod
 class _Linear(Reverse):
     """Reverse mode to a single input. It refuses a rule that is not linear in `dy`."""
 
-    def terms(self, output: Node, seed: Node) -> list[Node]:
-        self.propagate({seed: output})
+    def terms(self, output: Node, seed: Node, *, may_be_unused: bool = False) -> list[Node]:
+        self.propagate({seed: output}, may_be_unused=may_be_unused)
         (wanted,) = self.wanted
         return [total(terms).closed() for terms in self.incoming[wanted].values()]
 

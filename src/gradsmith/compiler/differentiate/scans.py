@@ -75,7 +75,7 @@ def _merged(reverse: Any, history: Scan, past: tuple[Node, ...]) -> Graph:
 def tangents(scan: Scan, moving: tuple[int, ...]) -> Scan:
     """The forward mode of a scan. It is a scan in which each state's tangent is one more state."""
     positions = (*moving, *(position for position in scan.positions if position not in moving))
-    step = forward.tangents(scan.step, positions)
+    step = forward.tangents(scan.step, positions, scan.positions)
     seeds: dict[int, Node] = dict(zip(positions, step.inputs[len(scan.step.inputs) :], strict=True))
     results, nexts = step.outputs[: scan.sequences], step.outputs[scan.sequences :]
     return scan.changed(

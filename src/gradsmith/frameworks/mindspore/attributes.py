@@ -137,7 +137,9 @@ class Attributes:
             for value in layers.data_of(self._layer.op._definition, arguments)
             if isinstance(value, Tensor | Symbol)
         ]
-        arguments.update({name: self._aligned(name, read(name), data) for name in bound})
+        arguments.update(
+            {name: self._aligned(name, read(name), data) for name in bound if name not in arguments}
+        )
         return {**arguments, **{name: read(name) for name in self._signature.options}}
 
     def _aligned(self, name: str, value: Any, data: list[Shape]) -> Any:

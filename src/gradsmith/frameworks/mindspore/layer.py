@@ -57,9 +57,10 @@ class Layer(nn.Cell):  # type: ignore[misc]
         return "Param" if is_learned(value) else "Buffer"
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_binding = layers.binds_input(self, name, value)
         if "_attributes" not in vars(self) or not self._attributes.took_over(name, value):
             super().__setattr__(name, value)
-        if layers.binds_input(self, name, value):
+        if is_binding:
             self._axes.setdefault(name, None)
 
     def add_flags(self, **flags: Any) -> "Layer":

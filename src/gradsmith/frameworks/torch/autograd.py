@@ -69,6 +69,13 @@ def _sum_to(tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Tensor:
     return tensor.sum_to_size(shape)
 
 
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `portable.rounded`. That reads a float64's bits, which a batched gradient does not allow."""
+    if tensor.dtype == torch.float64 and dtype.itemsize == 2 and private.is_batched_gradient(tensor):
+        return private.batched(portable.rounded(private.unbatched(tensor), dtype))
+    return portable.rounded(tensor, dtype)
+
+
 def _run_batch(task: Task, tensors: Sequence[Tensor], batch_axes: Sequence[int | None]) -> tuple[Tensor, ...]:
     """Runs a batch of calls. To a graph a batch is one more axis, in front of all that broadcast."""
     rank = max(tensor.dim() - (axis is not None) for tensor, axis in zip(tensors, batch_axes, strict=True))
@@ -96,7 +103,7 @@ class GradsmithPortable(torch.autograd.Function):
         else:
             results = portable.evaluate(task.graph, tensors, compute, task.place)
         shape = broadcast([tensor.shape for tensor in tensors])
-        rounded = [portable.rounded(distributed.spread(result, tensors), dtype) for result in results]
+        rounded = [_rounded(distributed.spread(result, tensors), dtype) for result in results]
         return portable.owned(rounded, shape, tensors)
 
     @staticmethod
@@ -140,4 +147,4 @@ class GradsmithPortable(torch.autograd.Function):
         return results, (0,) * len(results)
 
 
-PORTABLE = Portable(run, _sum_to, lambda tensor, dtype: portable.rounded(tensor, DTYPES[dtype]))
+PORTABLE = Portable(run, _sum_to, lambda tensor, dtype: _rounded(tensor, DTYPES[dtype]))

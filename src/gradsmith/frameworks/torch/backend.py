@@ -79,6 +79,10 @@ class _Torch(Entry):
             return result if call.program.is_tuple else (result,)
         return exporting.run(call, values) if exporting.is_active() else autograd.run(call.task, values)
 
+    def last_state(self, state: Tensor, axis: int) -> Tensor:
+        # torch refuses `detach_()` on a view, and a change with history to one that was made without.
+        return state.squeeze(axis).clone()
+
     def gradients(
         self, call: Call, values: Sequence[Any], dys: Sequence[Tensor | None]
     ) -> Sequence[Tensor | None]:

@@ -24,6 +24,9 @@ class Layer(nn.Module):
 
     # A pickle holds this name and the attributes `op`, `_axes` and `_initial`, so they all have to stay.
     __module__ = "gradsmith.torch"
+    # The inputs that have been assigned a plain tensor. It takes the place of their default, and unlike a
+    # bound value gives way to an argument: a subclass may keep a tensor under that name and pass it itself.
+    _assigned: tuple[str, ...] = ()
 
     def __init__(self, op: Op[...], /, **arguments: Any):
         super().__init__()
@@ -43,9 +46,12 @@ class Layer(nn.Module):
                 self.register_parameter(name, nn.Parameter(_tensor(description)))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_binding = layers.binds_input(self, name, value)
         super().__setattr__(name, value)
-        if layers.binds_input(self, name, value):
+        if is_binding:
             self._axes.setdefault(name, None)
+        elif isinstance(value, Tensor) and layers.has_default(self, name) and name not in self._assigned:
+            self._assigned += (name,)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -64,7 +70,7 @@ class Layer(nn.Module):
         definition = self.op._definition
         signature = definition.signature
         if type(args) is tuple and len(args) == 1 and type(args[0]) is Tensor and not kwargs:  # noqa: SIM102
-            if not (self._axes or self._buffers):
+            if not (self._axes or self._buffers or self._assigned):
                 # The usual call. What follows would cost as much as a small kernel.
                 options = {}
                 for name in signature.options:
@@ -78,8 +84,12 @@ class Layer(nn.Module):
         data = [value for value in layers.data_of(definition, inputs) if isinstance(value, _TENSORS)]
         if data and isinstance(data[0], Proxy) and self._is_leaf_of(data[0].tracer):
             return self._as_node(data[0].tracer, args, kwargs)
+        for name in self._assigned:
+            if isinstance(getattr(self, name, None), Tensor):
+                bound.append(name)
         for name in bound:
-            inputs[name] = self._aligned(name, data)
+            if name not in inputs:
+                inputs[name] = self._aligned(name, data)
         result: Tensor = self.op(**inputs, **{name: getattr(self, name) for name in signature.options})
         return result
 

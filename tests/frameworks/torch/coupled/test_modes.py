@@ -129,6 +129,22 @@ def test_results_and_gradients_may_be_modified(subject):
     assert_same_under(modified, theirs)
 
 
+def test_a_last_state_is_no_view():
+    x, w = inputs()
+    assert not SCAN.ours(x, w)[1].detach_().requires_grad
+    with torch.no_grad():
+        _, state = SCAN.ours(x, w)
+    assert state.add_(w).requires_grad
+
+
+def test_batched_gradients_of_halves_that_are_computed_in_float64():
+    x, w = inputs(3, dtype=torch.float16)[0], inputs(3)[1]
+    jacobian = partial(torch.autograd.functional.jacobian, lambda x: PAIR.ours(x, w)[0], x)
+    expected = w.cos().diag().half()
+    assert_close(jacobian(vectorize=True), expected)
+    assert_close(jacobian(vectorize=True, strategy="forward-mode"), expected)
+
+
 @each()
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_halves_are_computed_in_float32_under_autocast_too(subject, dtype):
@@ -320,6 +336,15 @@ class TestLayer:
             self.assert_works(other)
         assert list(layer.state_dict()) == ["w", "v"]
         assert pickle.loads(pickle.dumps(gs.torch.Layer(leaky.step))).op is leaky.step
+
+    def test_a_state_in_the_call_takes_the_place_of_the_bound_one(self):
+        layer, x = self.layer(), inputs()[0]
+        assert_close(layer(x[:, 2:], v=layer(x[:, :2])[1])[1], layer(x)[1])
+
+    def test_a_first_state_of_one_element_serves_a_plain_sequence(self):
+        layer = gs.torch.Layer(gs.ops.linear_recurrence, a=2, h=gs.Param([1.0]))
+        with gs.config(kernels=False):
+            assert layer(torch.zeros(3)).tolist() == [2, 4, 8]
 
     def test_fx_traces_through_it(self):
         layer = self.layer()
