@@ -48,15 +48,17 @@ def reduced(
             value.dtype
         )
 
-    if group is None:
+    axis, length = axes[0], lengths[axes[0]]
+    if group is None or (type(length) is int and length <= group):
         return over(value, axes)
-    last, length = value.movedim(axes[0], -1), lengths[axes[0]]
-    if length % group:
-        last = torch.nn.functional.pad(last, (0, -length % group), value=0 if kind == "sum" else -math.inf)
-    runs = last.reshape(*last.shape[:-1], last.shape[-1] // group, group)
+    if is_ragged := bool(length % group):
+        padding = (0, 0) * (-1 - axis) + (0, -length % group)
+        value = torch.nn.functional.pad(value, padding, value=0 if kind == "sum" else -math.inf)
+    runs = value.reshape(*value.shape[:axis], value.shape[axis] // group, group, *value.shape[axis:][1:])
     # Batched gradients have no `flatten`, and no index that takes everything.
-    repeated = over(runs, (-1,)).expand(runs.shape).reshape(last.shape)
-    return repeated.narrow(-1, 0, length).movedim(-1, axes[0])
+    repeated = over(runs, (axis,)).expand(runs.shape).reshape(value.shape)
+    # This may be an op's result, and the caller could not modify a view.
+    return repeated.narrow(axis, 0, length).clone() if is_ragged else repeated
 
 
 def number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

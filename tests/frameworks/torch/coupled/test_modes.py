@@ -129,6 +129,16 @@ def test_results_and_gradients_may_be_modified(subject):
     assert_same_under(modified, theirs)
 
 
+@pytest.mark.parametrize("group", [2, 3, 4, 2**40])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_the_sums_of_groups_may_be_modified_on_the_portable_path(axis, group):
+    op, (x, _) = gs.op(lambda x: gs.sum(x, axis, group=group)), inputs(4, 4)
+    expected = torch.cat([run.sum(axis, True).expand_as(run) for run in x.split(group, axis)], axis) + x
+    for mode in (gs.config(kernels=False), FlopCounterMode(display=False)):
+        with mode:
+            assert_close(op(x).add_(x), expected)
+
+
 def test_a_last_state_is_no_view():
     x, w = inputs()
     assert not SCAN.ours(x, w)[1].detach_().requires_grad
