@@ -68,3 +68,12 @@ def test_a_rule_that_sums_what_gradsmith_sums_is_refused():
     scaled = gs.op(lambda x, w: x * w).with_grad(lambda dy, x, w: (dy * w, gs.sum(dy * x, 0)))
     with pytest.raises(gs.GradsmithError, match=r"sums the gradient of `w`.*count twice"):
         scaled.vjp(1.0, X, X[0])
+
+
+ruled_total = total.with_grad(lambda dy, x, v, *, gain: dy)
+renamed = gs.ops.linear_recurrence.with_grad(lambda dy, a, b, h: (None, *dy))
+
+
+@pytest.mark.parametrize("scan", [ruled_total, renamed])
+def test_the_step_of_a_copy_pickles_by_the_name_of_that_copy(scan):
+    assert pickle.loads(pickle.dumps(scan.step)) is scan.step

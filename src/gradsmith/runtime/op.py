@@ -55,7 +55,8 @@ class Op(Generic[Parameters]):
         copy = self._without_rule()
         copy.grad(rule)
         # The copy will be pickled by the name that it gets where it is made.
-        copy.__module__ = sys._getframe(1).f_globals.get("__name__", "__main__")
+        module = sys._getframe(1).f_globals.get("__name__", "__main__")
+        copy.__module__ = getattr(copy, "step", copy).__module__ = module
         return copy
 
     def _without_rule(self) -> "Op[Parameters]":
@@ -132,7 +133,9 @@ class Op(Generic[Parameters]):
 
     def __reduce__(self) -> str:
         module: Any = sys.modules.get(self.__module__)
-        names: list[str] = [name for name, value in getattr(module, "__dict__", {}).items() if value is self]
+        members: dict[str, Any] = getattr(module, "__dict__", {})
+        names = [name for name, value in members.items() if value is self]
+        names += [f"{name}.step" for name, one in members.items() if type(one) is ScanOp and one.step is self]
         found = functools.reduce(
             lambda owner, name: getattr(owner, name, None), self.__qualname__.split("."), module
         )
