@@ -89,6 +89,16 @@ def test_a_number_assigned_to_an_input_takes_the_place_of_its_default(backend):
     assert_equal(model.step(f32([0.25, 0.75])).value, [0, 1])
 
 
+def test_a_tensor_assigned_to_an_input_is_used_or_refused(backend):
+    model, x = backend.layer(gs.ops.ternary_ste), f32([0.25, 0.75])
+    model.layer.threshold = backend.tensor(f32([0.5]))
+    if type(model.layer).__module__ == "gradsmith.torch":
+        assert_equal(model.step(x).value, [0, 1])
+        return
+    with pytest.raises(gs.GradsmithError, match="`threshold` of `ternary_ste` was assigned a plain tensor"):
+        model.step(x)
+
+
 def test_only_the_constructor_takes_a_param_or_a_buffer(backend):
     model = backend.layer(gs.ops.ternary_ste)
     for name, value in (("threshold", gs.Param(0.5)), ("clip", gs.Buffer(0.5))):

@@ -136,6 +136,17 @@ def call_inputs(
     return {**given, **kwargs}
 
 
+def refuse_unread_tensors(layer: Any, arguments: Collection[str]) -> None:
+    """Raises if a call would use an input's default, although a plain tensor was assigned to that input."""
+    signature = layer.op._definition.signature
+    for name in signature.inputs:
+        if name not in arguments and hasattr(vars(layer).get(name), "shape"):
+            raise GradsmithError(
+                f"`{name}` of `{signature.name}` was assigned a plain tensor, which this layer cannot keep.\n"
+                f"Pass `{name}=gs.Buffer(...)` to the layer's constructor, or assign a number."
+            )
+
+
 def data_of(definition: Definition, inputs: Mapping[str, Any]) -> list[Any]:
     """The arguments that bound tensors line up with. That leaves out a scan's states, which lack an axis."""
     states = _states(definition)

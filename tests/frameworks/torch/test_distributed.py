@@ -19,7 +19,11 @@ def output():
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     result = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, ranks.__file__],
-        env={**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback},
+        env={
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
+            "GLOO_SOCKET_IFNAME": loopback,
+        },
         capture_output=True,
         text=True,
         timeout=300,

@@ -136,6 +136,7 @@ class Layer(keras.Layer):  # type: ignore[misc]
             [value.shape for value in layers.data_of(definition, operands) if keras.ops.is_tensor(value)]
         )
         operands.update({name: self._aligned(name, data) for name in bound if name not in operands})
+        layers.refuse_unread_tensors(self, operands)
         for name in signature.options:
             operands[name] = bool(training) if name == layers.MODE else as_operand(getattr(self, name))
         if self._seeds is not None and definition.bind((), operands)[0].noise:

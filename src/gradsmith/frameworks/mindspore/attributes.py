@@ -140,6 +140,7 @@ class Attributes:
         arguments.update(
             {name: self._aligned(name, read(name), data) for name in bound if name not in arguments}
         )
+        layers.refuse_unread_tensors(self._layer, arguments)
         return {**arguments, **{name: read(name) for name in self._signature.options}}
 
     def _aligned(self, name: str, value: Any, data: list[Shape]) -> Any:

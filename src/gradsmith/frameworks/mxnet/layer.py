@@ -120,6 +120,7 @@ class Layer(HybridBlock):  # type: ignore[misc]
         given = layers.call_inputs(definition, bound, args, {})
         for name in (*bound, *self._options()):
             given[name] = self._tensor(name, parameters[name]) if name in parameters else getattr(self, name)
+        layers.refuse_unread_tensors(self, given)
         axes = tuple((name, self._axis(name)) for name in bound if name in parameters)
         if F is mx.sym:
             self._note_graph()
