@@ -81,7 +81,8 @@ def test_a_transform_takes_no_route_that_a_plain_call_has_left(node):
     wave(x)
     assert_close(torch.func.grad(lambda x: wave(x).sum())(x), x.sin())
     assert_close(torch.vmap(lambda scale: scale * wave(x))(torch.ones(1))[0], x.floor())
-    assert_close(torch.jit.trace(lambda x: wave(x), x, check_trace=False)(x + 1), x.floor() + 1)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 removed it.
+        assert_close(torch.jit.trace(lambda x: wave(x), x, check_trace=False)(x + 1), x.floor() + 1)
     assert node.by_node + node.by_python == 1
 
 

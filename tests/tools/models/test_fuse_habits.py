@@ -206,5 +206,6 @@ def test_exporting_sees_the_own_code_and_scripting_says_to_undo():
     model = Squashed()
     assert gs.fuse(model, X).names == [""]
     assert kernel_calls(torch.export.export(model, (X,)).module(), Squashed()) == 0
-    with pytest.raises(gs.GradsmithError, match=r"`undo\(\)`"):
-        torch.jit.script(model)
+    if hasattr(torch.jit, "script"):  # torch 2.16 removed it.
+        with pytest.raises(gs.GradsmithError, match=r"`undo\(\)`"):
+            torch.jit.script(model)

@@ -277,7 +277,8 @@ class Calling(torch.nn.Module):
 RECORDERS = {
     "export": lambda function, tensors: torch.export.export(Calling(function), tensors).module(),
     "jit.trace": lambda function, tensors: torch.jit.trace(Calling(function), tensors),
-    "make_fx": lambda function, tensors: make_fx(Calling(function))(*tensors),
+    # From torch 2.14, the default table removes `detach`.
+    "make_fx": lambda function, tensors: make_fx(Calling(function), decomposition_table={})(*tensors),
     "functionalize": lambda function, tensors: torch.func.functionalize(function),
 }
 if not hasattr(torch.jit, "trace"):  # torch 2.16 removed it.
