@@ -4,6 +4,7 @@ import pytest
 from mindspore import Parameter, Tensor, nn, ops
 
 import gradsmith as gs
+from gradsmith.frameworks.mindspore.tools.models import executor
 from tests.tools.check import sound
 
 
@@ -181,6 +182,9 @@ def test_a_kernel_that_raises_stops_the_subject_there():
     assert faults(gs.check(out_of_range, Tensor([1.0, 2.0]))) == {"crash"}
     assert not reached
     assert not ms.get_context("pynative_synchronize")
+    was_left_off = executor.disable_frontend_and_bprop_pipeline()
+    executor.enable_frontend_and_bprop_pipeline()
+    assert not was_left_off
 
 
 def test_a_subject_that_raises_leaves_mindspore_working():

@@ -84,6 +84,9 @@ def run_one_at_a_time(undo: Undo) -> None:
     context, setting = MSContext.get_instance(), ms_ctx_param.pynative_synchronize
     undo.callback(context.set_param, setting, context.get_param(setting))
     context.set_param(setting, True)
+    # Operators are also prepared on a thread of their own. On few cores, waiting for it takes milliseconds.
+    if not executor.disable_frontend_and_bprop_pipeline():
+        undo.callback(executor.enable_frontend_and_bprop_pipeline)
 
 
 @contextmanager
