@@ -77,3 +77,8 @@ renamed = gs.ops.linear_recurrence.with_grad(lambda dy, a, b, h: (None, *dy))
 @pytest.mark.parametrize("scan", [ruled_total, renamed])
 def test_the_step_of_a_copy_pickles_by_the_name_of_that_copy(scan):
     assert pickle.loads(pickle.dumps(scan.step)) is scan.step
+
+
+def test_a_plain_op_refuses_a_state():
+    with pytest.raises(gs.GradsmithError, match=r"has the state `v`.*\n.*`@gs.scan`"):
+        gs.op(lambda x, v=gs.State(0.0): (x + v, x + v))

@@ -175,7 +175,15 @@ def op(function: Any = None, *, widen: bool = False) -> Any:
 
     With `@gs.op(widen=True)`, results stay in the dtype of the arithmetic, even for half-precision inputs.
     """
-    return functools.partial(op, widen=widen) if function is None else Op(function, widen=bool(widen))
+    if function is None:
+        return functools.partial(op, widen=widen)
+    made: Op[...] = Op(function, widen=bool(widen))
+    if states := made._definition.signature.states:
+        raise GradsmithError(
+            f"`{made.__name__}` has the state `{states[0]}`, which `gs.op` would not carry from step to "
+            f"step.\nDecorate it with `@gs.scan`. Its `.step` is the op for a single step."
+        )
+    return made
 
 
 @overload
