@@ -8,5 +8,7 @@ from tests.processes import run_python
 
 @pytest.mark.parametrize("page", PEER_PAGES, ids=lambda page: page.name)
 def test_its_code_runs(page):
-    code = "import sys, pathlib, tests.pages; tests.pages.run(pathlib.Path(sys.argv[1]))"
+    code = (
+        "import sys, pathlib, tests.pages, tests.peers.conftest; tests.pages.run(pathlib.Path(sys.argv[1]))"
+    )
     assert f"ran {page.name}" in run_python(code, page, env={"MPLBACKEND": "agg"})
