@@ -53,11 +53,9 @@ demo: .venv/demo.done
 	$(BIN)/gradsmith build || true
 	$(BIN)/python examples/binary_digits.py
 
-bench-fuse: .venv-peers/peers.done
-	.venv-peers/bin/python -m benchmarks.fuse
-
-bench-scans: .venv-peers/peers.done
-	.venv-peers/bin/python -m benchmarks.scans
+bench-fuse bench-scans: .venv-peers/peers.done
+	.venv-peers/bin/gradsmith build
+	.venv-peers/bin/python -m benchmarks.$(subst bench-,,$@)
 
 bench: .venv/main.done
 	$(BIN)/gradsmith build
