@@ -45,10 +45,15 @@ class OnePerClass(dict[type, object]):
 
 
 def keep(cache: dict[Key, T], key: Key, value: T) -> T:
-    """Adds to a cache that is keyed by shape. Shapes may never repeat, so a full cache starts again."""
-    if len(cache) >= _KEPT:
-        cache.clear()
+    """Adds to a cache that is keyed by shape. Shapes may never repeat, so a full cache drops its oldest.
+
+    Freeing one entry for each new one also keeps Python's garbage collector from running, which it does when
+    the number of objects grows.
+    """
     cache[key] = value
+    # A list, because another thread may be changing the cache.
+    for oldest in list(cache)[:-_KEPT]:
+        cache.pop(oldest, None)
     return value
 
 

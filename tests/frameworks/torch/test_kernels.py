@@ -1,9 +1,11 @@
 """The fused CPU kernels on torch tensors. `only("kernels")` fails a test whose op goes portable."""
 
 import ctypes
+import gc
 import itertools
 import mmap
 import sys
+import weakref
 
 import mpmath
 import numpy as np
@@ -328,6 +330,21 @@ def test_shapes_that_never_repeat_keep_a_bounded_number_of_routes(compiled):
     cache = vars(op._definition.bind((1.0, 1.0), {})[0].caches[eager._Routes])
     assert max(len(value) for value in cache.values() if isinstance(value, dict)) <= 256
     assert len(compiled) == 1
+
+
+@both_ways
+def test_a_full_cache_frees_its_oldest_route_without_the_garbage_collector():
+    op = fresh_prelu()
+    routes = op._definition.bind((1.0, 1.0), {})[0].caches[eager._Routes].of_calls
+    made = []
+    gc.disable()
+    try:
+        for size in range(2, 300):
+            op(torch.ones(size, requires_grad=True), 0.5).sum().backward()
+            made.append(weakref.ref([*routes.values()][-1]))
+        assert [route() is not None for route in made] == [False] * 42 + [True] * 256
+    finally:
+        gc.enable()
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -1,6 +1,8 @@
 """A route of the runtime, bound to functions on torch's tensors."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,7 +44,8 @@ class BoundRoute:
         self.wanted, self.result = bool(wanted), task.result
         self.is_tuple, self.lost = call.program.is_tuple, operands.ROUNDS_TO_ZERO[task.result]
         self.number_inputs = [i for i in range(call.program.arity) if not call.names[i]]
-        self.forward: Runner = self._first_forward
+        # With a strong reference to itself, a route that left the cache would wait for the garbage collector.
+        self.forward: Runner = partial(BoundRoute._first_forward, weakref.proxy(self))
 
         plan, inputs = route.plan, task.graph.inputs
         saved = [position for position in plan.saved if call.names[position]]
