@@ -40,9 +40,11 @@ def features(ratios):
     figure = Figure(figsize=(9, 0.7 + 0.26 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     widths = [ratio - 1 for ratio in ratios.values()]
-    bars = axes.barh(list(ratios), widths, left=1, color=CONTENDERS["gradsmith"][1])
-    axes.bar_label(bars, [f" {ratio:.1f}x" for ratio in ratios.values()], size=8)
+    axes.barh(list(ratios), widths, left=1, color=CONTENDERS["gradsmith"][1])
+    for row, ratio in enumerate(ratios.values()):
+        axes.text(max(ratio, 1), row, f" {ratio:.{1 if ratio < 10 else 0}f}x", size=8, va="center")
     axes.set(xscale="log", xlabel="times as fast, forward plus backward on the CPU")
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     return figure
