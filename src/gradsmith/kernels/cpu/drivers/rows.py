@@ -15,7 +15,7 @@ from gradsmith.compiler.primitives import REDUCTIONS
 from gradsmith.kernels import runs as reaching
 from gradsmith.kernels.cpu.code import Code, Int, Scalar
 from gradsmith.kernels.cpu.drivers import pooling
-from gradsmith.kernels.cpu.geometry import Header, Sizing, extra_word, padded
+from gradsmith.kernels.cpu.geometry import CACHE_LINE, Header, Sizing, extra_word, padded
 from gradsmith.kernels.cpu.loops import Body, KernelKey
 from gradsmith.kernels.cpu.streams import Slot
 from gradsmith.kernels.cpu.sweep import SINGLE, Part, Sweep, Unit
@@ -180,7 +180,8 @@ class Rows:
 
         with code.each(start, stop, block) as begin:
             end = (begin + block).at_most(stop)
-            for step in self._steps:
+            for number, step in enumerate(self._steps):
+                self._prefetch_outputs(code, addresses[len(key.inputs) :], begin, end, number)
                 if isinstance(step, _Evaluate):
                     evaluate(step, begin, end)
                 elif isinstance(step, _Move):
@@ -191,6 +192,21 @@ class Rows:
                         evaluate(step.copy, begin, end)
                     in_place = begin * item + given[step.copy.graph.inputs[0]][1]
                     move(step.move, code.choose(are_whole, in_place, buffers[step.move.source]), end - begin)
+
+    def _prefetch_outputs(
+        self, code: Code, addresses: Sequence[Scalar], begin: Int, end: Int, step: int
+    ) -> None:
+        """Asks for a share of the memory that the last step will write, before each of the other steps.
+
+        Those work in the cache, and memory would otherwise be idle while they run.
+        """
+        shares = len(self._steps) - 1
+        for slot, address in zip(self._key.outputs, addresses, strict=True):
+            if slot.kind is Kind.FULL and step < shares:
+                item = ITEM_SIZE[slot.dtype]
+                first, lines = begin * item + address, (end - begin) * item // CACHE_LINE
+                with code.each(lines * step // shares, lines * (step + 1) // shares) as line:
+                    code.prefetch(first + line * CACHE_LINE)
 
 
 def _pooling(reduction: Node) -> tuple[str, Node]:
