@@ -5,6 +5,8 @@ vector may reach past a run's end. The order of additions depends on the run's l
 """
 
 from collections.abc import Callable
+from functools import reduce
+from typing import NamedTuple
 
 from gradsmith.kernels.cpu.code import Code, Int, Scalar, Variable
 from gradsmith.kernels.cpu.storage import STORAGE
@@ -13,6 +15,8 @@ from gradsmith.kernels.cpu.vector import F64, Vec
 from gradsmith.kernels.layout import ITEM_SIZE
 
 _LANES = 16
+# Combining a vector's lanes is most of the work on a run this short, so a batch of runs shares that.
+_SHORT_GROUPS, _BATCH = (16, 32, 64), 4
 
 
 def are_whole(code: Code, size: Int, line: Int, group: Int) -> Scalar:
@@ -20,36 +24,54 @@ def are_whole(code: Code, size: Int, line: Int, group: Int) -> Scalar:
     return code.test(line % group + size % group + group % _LANES, "==", 0)
 
 
-def function(unit: Unit, compute: str, kind: str) -> Code:
-    """Builds one of them. `kind` is "sum", "amax", "count", "repeat", or "size" for an amax of `abs`."""
+def function(unit: Unit, compute: str, kind: str, written_group: int | None) -> Code:
+    """Builds one of them. `kind` is "sum", "amax", "count", "repeat", or "size" for an amax of `abs`.
+
+    `written_group` is the op's own `group`. If that is short, runs of just that length get unrolled code.
+    """
     code, element, item = unit.function(kind, 5), STORAGE[compute], ITEM_SIZE[compute]
     source, target, size, line, group = map(code.int, code.function.args)
 
     def load(index: Int) -> Vec:
         return code.load_vector(source + index * item, element, _LANES)
 
+    def repeated(number: Int) -> Vec:
+        return code.spread(code.load_vector(source + number * item, element, 1), _LANES)
+
+    def store(index: Int, value: Vec) -> None:
+        code.store(target + index * item, value.to(element).value)
+
     def one_run(start: Int, length: Int, number: Int, is_whole: bool) -> None:
         if kind == "repeat":
             # What spills into the next run is overwritten by it.
-            repeated = code.spread(code.load_vector(source + number * item, element, 1), _LANES)
+            value = repeated(number)
             with code.each(start, start + length, _LANES) as index:
-                code.store(target + index * item, repeated.value)
-            return
-        if kind == "count":
-            value = code.splat(length.value, 1)
-        elif kind == "sum":
-            value = _folded(code, start, length, is_whole, lambda index: load(index).to(F64), Vec.__add__, 0)
-        elif kind == "size":
-            value = _folded(
-                code, start, length, is_whole, lambda at: abs(load(at)).as_integer(), _larger, 0
-            ).as_float()
+                store(index, value)
+        elif kind == "count":
+            store(number, code.splat(length.value, 1))
         else:
-            lowest = -(1 << (8 * item - 1))
-            key = _folded(code, start, length, is_whole, lambda index: _ordered(load(index)), _larger, lowest)
-            value = _flipped(key).as_float()
-        code.store(target + number * item, value.to(element).value)
+            reduction = _reduction(kind, item)
+            store(number, reduction.finished(code, reduction.folded(code, load, start, length, is_whole)))
 
-    # Short runs are mostly overhead, so runs that are all whole vectors of one length get a plainer loop.
+    def batch(first: Int, length: int) -> None:
+        runs = [[(first + run) * length + at for at in range(0, length, _LANES)] for run in range(_BATCH)]
+        if kind == "repeat":
+            for run, indexes in enumerate(runs):
+                value = repeated(first + run)
+                for index in indexes:
+                    store(index, value)
+        else:
+            reduction = _reduction(kind, item)
+            totals = [reduce(reduction.combine, map(reduction.coded, map(load, run))) for run in runs]
+            store(first, reduction.finished(code, *totals))
+
+    if written_group in _SHORT_GROUPS and kind != "count":
+        are_batches = code.test(line % group + size % (_BATCH * written_group), "==", 0)
+        with code.builder.if_then(code.builder.and_(are_batches, code.test(group, "==", written_group))):
+            with code.each(0, size // written_group, _BATCH) as number:
+                batch(number, written_group)
+            code.finish(size // written_group)
+    # Other runs that are all whole vectors of one length still get a plainer loop.
     with code.builder.if_then(are_whole(code, size, line, group)):
         with code.each(0, size // group) as number:
             one_run(number * group, group, number, True)
@@ -65,24 +87,47 @@ def function(unit: Unit, compute: str, kind: str) -> Code:
     return code
 
 
-def _folded(
-    code: Code,
-    start: Int,
-    length: Int,
-    is_whole: bool,
-    load: Callable[[Int], Vec],
-    combine: Callable[[Vec, Vec], Vec],
-    neutral: float,
-) -> Vec:
-    """A run, combined into one lane. Unless it `is_whole` vectors, the first vector is the short one."""
-    short = _LANES if is_whole else (length - 1) % _LANES + 1
-    total = load(start) if is_whole else code.first_lanes(short, _LANES).select(load(start), neutral)
-    total = code.fold(
-        start + short, start + length, _LANES, total, lambda index, so_far: combine(so_far, load(index))
-    )
-    while total.lanes > 1:
-        total = combine(*code.halves(total))
-    return total
+class _Reduction(NamedTuple):
+    """How values are combined. That happens in a *coded* form, in which `neutral` changes nothing."""
+
+    coded: Callable[[Vec], Vec]
+    combine: Callable[[Vec, Vec], Vec]
+    neutral: float
+    decoded: Callable[[Vec], Vec]
+
+    def folded(self, code: Code, load: Callable[[Int], Vec], start: Int, length: Int, is_whole: bool) -> Vec:
+        """A run, combined into one vector. Unless it `is_whole` vectors, the first is the short one."""
+        short = _LANES if is_whole else (length - 1) % _LANES + 1
+        first = self.coded(load(start))
+        first = first if is_whole else code.first_lanes(short, _LANES).select(first, self.neutral)
+        return code.fold(
+            start + short,
+            start + length,
+            _LANES,
+            first,
+            lambda index, so_far: self.combine(so_far, self.coded(load(index))),
+        )
+
+    def finished(self, code: Code, *totals: Vec) -> Vec:
+        """A vector with a lane for each of `totals`, in which all of that one's lanes are combined."""
+        while len(totals) > 1:
+            pairs = zip(totals[::2], totals[1::2], strict=True)
+            totals = tuple(code.shuffled(a, b, range(2 * a.lanes)) for a, b in pairs)
+        (total,), half = totals, _LANES // 2
+        while half:
+            low = [lane for lane in range(total.lanes) if not lane & half]
+            high = [lane + half for lane in low]
+            total = self.combine(code.shuffled(total, total, low), code.shuffled(total, total, high))
+            half //= 2
+        return self.decoded(total)
+
+
+def _reduction(kind: str, item: int) -> _Reduction:
+    if kind == "sum":
+        return _Reduction(lambda value: value.to(F64), Vec.__add__, 0, lambda total: total)
+    if kind == "size":
+        return _Reduction(lambda value: abs(value).as_integer(), _larger, 0, Vec.as_float)
+    return _Reduction(_ordered, _larger, -(1 << (8 * item - 1)), lambda key: _flipped(key).as_float())
 
 
 def _ordered(value: Vec) -> Vec:

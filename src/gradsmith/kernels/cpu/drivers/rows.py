@@ -151,12 +151,13 @@ class Rows:
         first = part.buffers(code)
         buffers = {node: first + pitch * index for index, node in enumerate(self._buffers)}
         given = dict(zip(self._graph.inputs, zip(key.inputs, addresses, strict=False), strict=True))
-        function: Callable[[str], Code] = cache(partial(pooling.function, unit, key.compute))
+        function: Callable[[str, int | None], Code] = cache(partial(pooling.function, unit, key.compute))
         block = code.word(part.geometry, Header.GRANULE)
         counts: dict[Runs, Int] = {}
 
         def move(step: _Move, source: Scalar, size: Int) -> None:
-            moved = code.invoke(function(step.kind), source, buffers[step.target], size, *rows[step.runs])
+            mover = function(step.kind, step.runs.group)
+            moved = code.invoke(mover, source, buffers[step.target], size, *rows[step.runs])
             counts[step.runs] = code.int(moved)
 
         def evaluate(step: _Evaluate, begin: Int, end: Int) -> None:
