@@ -189,7 +189,7 @@ def test_a_layer_with_hidden_state_is_tested_with_all_its_calls(hold, tmp_path):
     report = gs.diff(path, spiking(hold=hold))
     assert (report.ok, "stage.0.1" in report.skipped) == (True, True)
     report = gs.diff(path, spiking(0.5, hold=hold))
-    assert (faulty(report), "`stage.0.1` differ: decay is 0.9" in fix_of(report)) == ([""], True)
+    assert (faulty(report), "`stage.0.1` differ: `decay` is 0.9" in fix_of(report)) == ([""], True)
     assert ("input-grad", "(model)") in found(gs.diff(path, spiking(alpha=3.0, hold=hold)), "error")
 
 
