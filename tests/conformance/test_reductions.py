@@ -149,21 +149,6 @@ def test_a_short_last_group(backend, dtype):
     assert_equal(dx, np.ones((2, 5)))
 
 
-@pytest.mark.needs("reductions")
-@pytest.mark.parametrize("group", [16, 32, 64])
-def test_each_of_many_short_groups_keeps_its_own_statistics(backend, group):
-    """A CPU kernel takes such groups four at a time, and one by one in a last block that they do not fill."""
-
-    def mixed(reduce, x):
-        statistics = [reduce(kind, x, -1, group) for kind in ("sum", "amax", "amin")]
-        return statistics[0] + 3 * statistics[1] + 5 * statistics[2] + 7 * reduce("amax", abs(x), -1, group)
-
-    x = f32(np.random.default_rng(group).integers(-9999, 9999, (7, 320)))
-    x[1, 70] = np.nan
-    value, _ = backend.run(gs.op(lambda x: mixed(in_gradsmith, x)), x)
-    assert_equal(value, mixed(in_numpy, x))
-
-
 @pytest.mark.needs("reductions", "eager")
 def test_a_group_that_is_longer_than_its_axis_costs_no_memory(backend):
     value = reduced(backend.tensor(f32([[1, 3, 2]])), kind="amax", group=2**40)

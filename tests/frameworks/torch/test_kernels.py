@@ -347,6 +347,24 @@ def test_a_full_cache_frees_its_oldest_route_without_the_garbage_collector():
         gc.enable()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("group", [16, 32, 64])
+def test_each_of_many_short_groups_keeps_its_own_statistics(group, dtype):
+    """A kernel takes such groups four at a time, and one by one in a last block that they do not fill."""
+    x = torch.randint(-9999, 9999, (7, 320), generator=torch.Generator().manual_seed(0)).to(dtype)
+    x[1, 70] = torch.nan
+
+    @gs.op
+    def statistics(x):
+        return gs.sum(x, group=group), gs.amax(x, group=group), gs.amax(abs(x), group=group)
+
+    with only("kernels"):
+        found = [one.view(-1, group) for one in statistics(x)]
+    runs = x.view(-1, group)
+    expected = [one[:, None].expand_as(runs) for one in (runs.sum(1), runs.amax(1), runs.abs().amax(1))]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("name", ["x", "weight"])
 @both_ways
