@@ -19,6 +19,6 @@ fi
 echo "Z:$root/src" > "$folder/python/Lib/site-packages/gradsmith.pth"
 # Under wine 8, torch itself crashes on an exception in backward, and soon after one from its own C++.
 [ $# != 0 ] || set -- "${emulated_tests[@]}" \
-  -k 'not (freed_storage or hook_that_shortens or cannot_be_unwrapped or nested_tensor)'
+  -k 'not (freed_storage or hook_that_shortens or cannot_be_unwrapped or nested_tensor or recognised_without)'
 # Under wine, Python cannot start with a file as its input or output.
 true | wine "$folder/python/python.exe" -m pytest -q --frameworks torch "$@" 2>&1 | cat
