@@ -18,7 +18,9 @@ fi
 
 echo "Z:$root/src" > "$folder/python/Lib/site-packages/gradsmith.pth"
 # Under wine 8, torch itself crashes on an exception in backward, and soon after one from its own C++.
-[ $# != 0 ] || set -- "${emulated_tests[@]}" \
-  -k 'not (freed_storage or hook_that_shortens or cannot_be_unwrapped or nested_tensor or recognised_without)'
+crashes='freed_storage or hook_that_shortens or cannot_be_unwrapped or nested_tensor or recognised_without'
+# Its C library's exp2(1023) is infinite, and torch's operators use that for a tensor's last few elements.
+overflows='exp2_and_log2_are_exact and not kernels'
+[ $# != 0 ] || set -- "${emulated_tests[@]}" -k "not ($crashes) and not ($overflows)"
 # Under wine, Python cannot start with a file as its input or output.
 true | wine "$folder/python/python.exe" -m pytest -q --frameworks torch "$@" 2>&1 | cat
