@@ -27,7 +27,8 @@ def are_whole(code: Code, size: Int, line: Int, group: Int) -> Scalar:
 def function(unit: Unit, compute: str, kind: str, written_group: int | None) -> Code:
     """Builds one of them. `kind` is "sum", "amax", "count", "repeat", or "size" for an amax of `abs`.
 
-    `written_group` is the op's own `group`. If that is short, runs of just that length get unrolled code.
+    `written_group` is the `group` that the op asks for. If that is short, runs of that length are taken in
+    batches, with no loop inside a run.
     """
     code, element, item = unit.function(kind, 5), STORAGE[compute], ITEM_SIZE[compute]
     source, target, size, line, group = map(code.int, code.function.args)
@@ -65,14 +66,14 @@ def function(unit: Unit, compute: str, kind: str, written_group: int | None) -> 
             totals = [reduce(reduction.combine, map(reduction.coded, map(load, run))) for run in runs]
             store(first, reduction.finished(code, *totals))
 
-    if written_group in _SHORT_GROUPS and kind != "count":
-        are_batches = code.test(line % group + size % (_BATCH * written_group), "==", 0)
-        with code.builder.if_then(code.builder.and_(are_batches, code.test(group, "==", written_group))):
-            with code.each(0, size // written_group, _BATCH) as number:
-                batch(number, written_group)
-            code.finish(size // written_group)
-    # Other runs that are all whole vectors of one length still get a plainer loop.
+    # Short runs are mostly overhead, so runs that are all whole vectors of one length get a plainer loop.
     with code.builder.if_then(are_whole(code, size, line, group)):
+        if written_group in _SHORT_GROUPS and kind != "count":
+            fill_batches = code.test(size % (_BATCH * written_group), "==", 0)
+            with code.builder.if_then(code.builder.and_(fill_batches, code.test(group, "==", written_group))):
+                with code.each(0, size // written_group, _BATCH) as number:
+                    batch(number, written_group)
+                code.finish(size // written_group)
         with code.each(0, size // group) as number:
             one_run(number * group, group, number, True)
         code.finish(size // group)
@@ -88,7 +89,11 @@ def function(unit: Unit, compute: str, kind: str, written_group: int | None) -> 
 
 
 class _Reduction(NamedTuple):
-    """How values are combined. That happens in a *coded* form, in which `neutral` changes nothing."""
+    """One kind of reduction, as steps on vectors.
+
+    Values are `coded` into a form that is accurate or quick to `combine`, and the total is `decoded` again.
+    `neutral` is the coded value that changes no total.
+    """
 
     coded: Callable[[Vec], Vec]
     combine: Callable[[Vec, Vec], Vec]
