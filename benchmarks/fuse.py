@@ -1,8 +1,6 @@
 """A training step of published models before and after `gs.fuse`. Run it in the peers' environment.
 
-python -m benchmarks.fuse [brevitas] [compile] [calibration] [compressai] [transformer] [--cpu-time]
-
-With `--cpu-time` it uses one thread and counts processor time, which suits a busy machine.
+python -m benchmarks.fuse [brevitas] [compile] [calibration] [compressai] [transformer]
 """
 
 import copy
@@ -19,7 +17,6 @@ from benchmarks import timing
 from benchmarks.cases import assert_fused, reuse_memory
 
 BATCH, WIDTH, SIDE = 32, 32, 32
-CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 
 
 def conv_net(bits=None, calibration_steps=300):
@@ -79,18 +76,11 @@ def stepper(net, x, loss_of, rate=0.0):
     return step
 
 
-def seconds(function, calls):
-    start = CLOCK()
-    for _ in range(calls):
-        function()
-    return (CLOCK() - start) / calls
-
-
 def compare(title, net, x, loss_of, others=None):
     fused = copy.deepcopy(net)
-    start = CLOCK()
+    start = time.perf_counter()
     report = gs.fuse(fused, x)
-    print(f"{report}\n`gs.fuse` took {CLOCK() - start:.1f} s.")
+    print(f"{report}\n`gs.fuse` took {time.perf_counter() - start:.1f} s.")
     nets = {"as published": net, "gs.fuse": fused, **(others or {})}
     steps = {name: stepper(one, x, loss_of) for name, one in nets.items()}
     losses = {}
@@ -101,7 +91,7 @@ def compare(title, net, x, loss_of, others=None):
             losses[name] = [steps[name]()]
     timing.assert_agree(losses)
     assert_fused(steps["gs.fuse"])
-    timings = timing.measure(steps, rounds=15, timer=seconds)
+    timings = timing.measure(steps, rounds=15)
     timing.headline(f"gs.fuse on {title}", timings["as published"], timings["gs.fuse"])
     rows = [
         [name, one, f"{timings['as published'].median / one.median:.2f}"] for name, one in timings.items()
@@ -163,7 +153,5 @@ PARTS = {
 
 if __name__ == "__main__":
     reuse_memory()
-    if CLOCK is time.process_time:
-        torch.set_num_threads(1)
-    for part in [one for one in sys.argv[1:] if one != "--cpu-time"] or list(PARTS)[1:]:
+    for part in sys.argv[1:] or list(PARTS)[1:]:
         PARTS[part]()
